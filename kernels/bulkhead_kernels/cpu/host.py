@@ -1,0 +1,78 @@
+"""What this CPU offers, and how kernels are compiled and stored for it."""
+
+import hashlib
+import math
+import os
+import platform
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+import torch
+from llvmlite import binding
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_FEATURES = numba.config.CPU_FEATURES
+if _FEATURES is None:
+    _FEATURES = binding.get_host_cpu_features().flatten()
+_ARM = platform.machine() == "aarch64"
+_AVX512 = "+avx512f" in _FEATURES.split(",")
+
+NATIVE_LANES = 16 if _AVX512 else 8 if "+avx" in _FEATURES.split(",") else 4
+REGISTERS = 32 if _AVX512 or _ARM else 16
+HAS_FLOAT16 = _ARM or "+f16c" in _FEATURES.split(",")
+_STAND_INS = {torch.bfloat16: "uint16", torch.float16: "S2", torch.float32: "float32", torch.int16: "int16"}
+THREADS: int = numba.config.NUMBA_NUM_THREADS
+
+# Numba notices a change only in a kernel's own file, not in what the kernel calls, so all of them name the cache.
+_SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parent.parent / "ops.py"]
+_VERSION = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:16]
+_CACHE = os.environ.get("NUMBA_CACHE_DIR") or Path.home() / ".cache" / "bulkhead" / "kernels"
+numba.config.CACHE_DIR = str(Path(_CACHE, _VERSION))
+
+
+signed = cast(Callable[[int], int], np.intp)
+"""A prange counter is unsigned and a constant is a literal. Either would have its callee compiled once more."""
+
+
+def kernel(function: Function) -> Function:
+    """An entry point: it may use `prange`, releases the GIL, and is cached on disk."""
+    only_prange = dict.fromkeys(("comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil"), False)
+    options = {"parallel": only_prange, "nogil": True, "cache": True, "error_model": "numpy"}
+    return cast(Function, numba.njit(**options)(function))
+
+
+def routine(function: Function) -> Function:
+    """A function that only kernels call. No fast-math: the compiler must not reorder a sum."""
+    return cast(Function, numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(function))
+
+
+def threads_for(elements: int) -> int:
+    """Waking the other threads costs as much as a pass over a few thousand elements."""
+    return THREADS if elements >= 16384 else 1
+
+
+def storage(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[torch.Tensor, Array]:
+    """Untouched memory on a cache line's boundary, as a tensor and as the array that kernels take.
+
+    It comes from numpy, which asks for huge pages. Numba has no 16-bit floats, so other dtypes stand in.
+    """
+    if dtype == torch.float16 and not HAS_FLOAT16:
+        dtype = torch.float32
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.empty(size + 64, np.uint8)
+    aligned = raw[-raw.ctypes.data % 64 :][:size]
+    return torch.from_numpy(aligned).view(dtype).view(shape), aligned.view(_STAND_INS[dtype]).reshape(shape)
+
+
+def floats(tensor: torch.Tensor | None, size: int) -> Array:
+    """A float32 copy of a vector, padded with zeros to `size`."""
+    array = np.zeros(size, np.float32)
+    if tensor is not None:
+        array[: len(tensor)] = tensor.float().numpy()
+    return array

@@ -1,0 +1,74 @@
+"""Matrix product: float32 [rows, in] by weights packed as [panels, in, PANEL], in their own dtype, to [rows, out]."""
+
+import numpy as np
+import torch
+from numba import prange
+from torch import Tensor
+
+from bulkhead_kernels.cpu.host import THREADS, Array, floats, kernel, routine, signed, storage
+from bulkhead_kernels.cpu.pointer import at, read
+from bulkhead_kernels.cpu.tile import PANEL, TILE_ROWS, multiply
+
+# A block of x this size stays in the second-level cache while the panels stream past it.
+_BLOCK_ROWS = 120
+_BLOCK_DEPTH = 1024
+
+
+class Linear:
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self.width, depth = weight.shape
+        whole, rest = divmod(self.width, PANEL)
+        packed, self.panels = storage((whole + (rest > 0), depth, PANEL), weight.dtype)
+        packed[:whole] = weight[: whole * PANEL].unflatten(0, (whole, PANEL)).transpose(1, 2)
+        if rest:
+            packed[whole] = 0
+            packed[whole, :, :rest] = weight[whole * PANEL :].T
+        self.bias = floats(bias, len(packed) * PANEL)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        out = _linear(x.numpy(), self.panels, self.bias, THREADS)
+        return torch.from_numpy(np.ascontiguousarray(out[:, : self.width]) if self.width % PANEL else out)
+
+    def rows(self, ids: Tensor) -> Tensor:
+        return torch.from_numpy(_unpack_rows(self.panels, ids.numpy()))
+
+
+@routine
+def _multiply_panels(out: Array, x: Array, panels: Array, bias: Array, first: int, end: int) -> None:
+    rows, depth = x.shape
+    width = out.shape[1]
+    # Many rows take long enough over one panel to fetch the next. Few rows only stream.
+    ahead = depth * PANEL if rows > TILE_ROWS else 64 * PANEL
+    block_depth = _BLOCK_DEPTH if rows > TILE_ROWS else depth
+    for row in range(0, rows, _BLOCK_ROWS):
+        target = (at(out, row * width + first * PANEL), width)
+        for k in range(0, depth, block_depth):
+            multiply(
+                target,
+                target if k else (at(bias, first * PANEL), 0),
+                (at(x, row * depth + k), depth),
+                (at(panels, (first * depth + k) * PANEL), signed(PANEL)),
+                (min(_BLOCK_ROWS, rows - row), min(block_depth, depth - k), end - first),
+                (depth * PANEL, ahead),
+            )
+
+
+@kernel
+def _linear(x: Array, panels: Array, bias: Array, threads: int) -> Array:
+    count = len(panels)
+    out = np.empty((len(x), count * PANEL), np.float32)
+    for thread in prange(threads):
+        part = signed(thread)
+        _multiply_panels(out, x, panels, bias, count * part // threads, count * (part + 1) // threads)
+    return out
+
+
+@kernel
+def _unpack_rows(panels: Array, ids: Array) -> Array:
+    depth = panels.shape[1]
+    out = np.empty((len(ids), depth), np.float32)
+    for row in prange(len(ids)):
+        column = at(panels, ids[row] // PANEL * depth * PANEL + ids[row] % PANEL)
+        for k in range(depth):
+            out[row, k] = read(column, k * PANEL)
+    return out

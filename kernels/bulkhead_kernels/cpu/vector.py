@@ -1,0 +1,186 @@
+"""A vector of 16 float32 lanes as a Numba type, with arithmetic operators. LLVM maps it to the host's registers.
+
+Where a vector is expected, a number stands for that number in every lane.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import models, overload, register_model
+
+from bulkhead_kernels.cpu.host import routine
+from bulkhead_kernels.cpu.pointer import FLOAT, INT32, Pointer, intrinsic
+
+Vector = Any
+LANES = 16
+_IR = ir.VectorType(FLOAT, LANES)
+
+
+class _VectorType(types.Type):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__("float32x16")
+
+
+_VECTOR = _VectorType()
+register_model(_VectorType)(lambda manager, numba_type: models.PrimitiveModel(manager, numba_type, _IR))
+
+
+def emit_splat(builder: Any, scalar: Any, lanes: int) -> Any:
+    first = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, lanes), None), scalar, INT32(0))
+    return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(INT32, lanes), None))
+
+
+def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    function_type = ir.FunctionType(a.type, [a.type] * 3)
+    function = cgutils.get_or_insert_function(builder.module, function_type, f"llvm.fmuladd.v{a.type.count}f32")
+    return builder.call(function, [a, b, c])
+
+
+def _lanewise(emit: Callable[..., Any], arguments: tuple[Any, ...], result: Any = _VECTOR) -> Any:
+    """The signature and code of an intrinsic whose arguments are all vectors."""
+
+    def emit_on_vectors(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return emit(builder, *(arg if arg.type == _IR else emit_splat(builder, arg, LANES) for arg in args))
+
+    return result(*(kind if kind == _VECTOR else types.float32 for kind in arguments)), emit_on_vectors
+
+
+def _define_operator(name: str, instruction: str) -> None:
+    apply = intrinsic(lambda _, a, b: _lanewise(lambda builder, x, y: getattr(builder, instruction)(x, y), (a, b)))
+    for function in (getattr(operator, name), getattr(operator, f"i{name}")):
+        overload(function)(lambda a, b: (lambda a, b: apply(a, b)) if _VECTOR in (a, b) else None)
+
+
+for _names in (("add", "fadd"), ("sub", "fsub"), ("mul", "fmul"), ("truediv", "fdiv")):
+    _define_operator(*_names)
+
+
+@intrinsic
+def splat(_: Any, value: Any) -> Any:
+    return _lanewise(lambda builder, x: x, (value,))
+
+
+@intrinsic
+def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """a * b + c."""
+    return _lanewise(emit_fma, (a, b, c))
+
+
+@intrinsic
+def if_at_least(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
+    """`then` in the lanes where a >= b, and `otherwise` in the rest, which include those with NaN."""
+    return _lanewise(lambda ir_, x, y, p, q: ir_.select(ir_.fcmp_ordered(">=", x, y), p, q), (a, b, then, otherwise))
+
+
+@intrinsic
+def any_at_least(_: Any, a: Any, b: Any) -> Any:
+    def emit(builder: Any, x: Any, y: Any) -> Any:
+        mask = builder.bitcast(builder.fcmp_ordered(">=", x, y), ir.IntType(LANES))
+        return builder.icmp_unsigned("!=", mask, mask.type(0))
+
+    return _lanewise(emit, (a, b), types.boolean)
+
+
+def _fold(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    for distance in (8, 4, 2, 1):
+        partners = ir.Constant(ir.VectorType(INT32, LANES), [lane ^ distance for lane in range(LANES)])
+        vector = combine(vector, builder.shuffle_vector(vector, vector, partners))
+    return builder.extract_element(vector, INT32(0))
+
+
+@intrinsic
+def lane_sum(_: Any, vector: Any) -> Any:
+    return _lanewise(lambda builder, x: _fold(builder, x, builder.fadd), (vector,), types.float32)
+
+
+@intrinsic
+def lane_max(_: Any, vector: Any) -> Any:
+    def emit(builder: Any, x: Any) -> Any:
+        return _fold(builder, x, lambda a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
+
+    return _lanewise(emit, (vector,), types.float32)
+
+
+@intrinsic
+def _as_exponent(_: Any, vector: Any) -> Any:
+    """The floats whose exponent fields are the lanes' lowest bits."""
+    words = ir.VectorType(INT32, LANES)
+    return _lanewise(lambda b, x: b.bitcast(b.shl(b.bitcast(x, words), ir.Constant(words, 23)), _IR), (vector,))
+
+
+@intrinsic
+def load(_: Any, pointer: Any, index: Any, end: Any, fill: Any) -> Any:
+    """The 16 floats from pointer[index]. Lanes at or past `end` are not read, and hold `fill`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        source, count = builder.gep(args[0], [args[1]]), builder.sub(args[2], args[1])
+        result, partial = cgutils.alloca_once(builder, _IR), cgutils.alloca_once(builder, _IR)
+        with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES)), likely=True) as (whole, tail):
+            with whole:
+                builder.store(builder.load(builder.bitcast(source, _IR.as_pointer()), align=4), result)
+            with tail:
+                builder.store(emit_splat(builder, args[3], LANES), partial)
+                cgutils.memcpy(builder, builder.bitcast(partial, source.type), source, count)
+                builder.store(builder.load(partial), result)
+        return builder.load(result)
+
+    return _VECTOR(pointer, types.intp, types.intp, types.float32), emit
+
+
+@intrinsic
+def store(_: Any, pointer: Any, index: Any, end: Any, vector: Any) -> Any:
+    """Writes the vector from pointer[index], stopping short of `end`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        target, count = builder.gep(args[0], [args[1]]), builder.sub(args[2], args[1])
+        partial = cgutils.alloca_once(builder, _IR)
+        with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES)), likely=True) as (whole, tail):
+            with whole:
+                builder.store(args[3], builder.bitcast(target, _IR.as_pointer()), align=4)
+            with tail:
+                builder.store(args[3], partial)
+                cgutils.memcpy(builder, target, builder.bitcast(partial, target.type), count)
+
+    return types.void(pointer, types.intp, types.intp, _VECTOR), emit
+
+
+@routine
+def exp(x: Vector) -> Vector:
+    """Within two units in the last place. Below -64 it is 0, which keeps slow denormals out; NaN stays NaN."""
+    x = if_at_least(x, 88.0, 88.0, x)
+    rounder = 1.5 * 2**23 + 127  # adding it rounds to an integer, and leaves the biased exponent in the lowest bits
+    biased = fma(x, 1.4426950408889634, rounder)
+    whole = biased - rounder
+    rest = fma(whole, 2.1219444005469057e-4, fma(whole, -0.693359375, x))  # ln 2, in two parts
+    series = fma(fma(fma(fma(rest, 1 / 5040, 1 / 720), rest, 1 / 120), rest, 1 / 24), rest, 1 / 6)
+    series = fma(fma(fma(series, rest, 0.5), rest, 1.0), rest, 1.0)
+    return if_at_least(-64.0, x, 0.0, series * _as_exponent(biased))
+
+
+@routine
+def peak_of(values: Pointer, count: int) -> float:
+    """The largest value; NaN if there is any."""
+    peak, invalid = splat(-np.inf), splat(0.0)
+    for i in range(0, count, LANES):
+        x = load(values, i, count, -np.inf)
+        peak = if_at_least(x, peak, x, peak)
+        invalid = if_at_least(x, -np.inf, invalid, x)
+    result: float = lane_max(peak) + lane_sum(invalid)
+    return result
+
+
+@routine
+def exponentiate(out: Pointer, values: Pointer, count: int, peak: float, scale: np.float32) -> float:
+    """Writes exp((value - peak) * scale), and returns the sum."""
+    total = splat(0.0)
+    for i in range(0, count, LANES):
+        mass = exp((load(values, i, count, -np.inf) - peak) * scale)
+        store(out, i, count, mass)
+        total += mass
+    result: float = lane_sum(total)
+    return result

@@ -1,0 +1,115 @@
+"""Each Numba kernel against its torch twin, and against itself in other batches."""
+
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from bulkhead_kernels import cpu, reference
+from bulkhead_kernels.ops import BLOCK_SIZE, AttentionLayer, Batch
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (77, 33), (256, 1100)])
+def test_linear_matches_its_twin_and_a_row_does_not_depend_on_the_batch(dtype, outputs, inputs):
+    weight, bias, x = torch.randn(outputs, inputs).to(dtype), torch.randn(outputs).to(dtype), torch.randn(131, inputs)
+    linear = cpu.Linear(weight, bias)
+    whole = linear(x)
+    assert_close(whole, reference.Linear(weight, bias)(x), atol=5e-4, rtol=1e-5)
+    for rows in range(1, 27):
+        assert torch.equal(linear(x[-rows:]), whole[-rows:])
+    ids = torch.tensor([outputs - 1, 0, outputs // 2])
+    assert torch.equal(linear.rows(ids), weight[ids].float())
+
+
+@pytest.mark.parametrize("centered", [False, True])
+@pytest.mark.parametrize("shape", [(1, 7), (3, 64), (300, 100)])
+def test_norm_matches_its_twin(centered, shape):
+    arguments = (torch.randn(shape[1]), torch.randn(shape[1]) if centered else None, 1e-5, centered)
+    for delta in (None, torch.randn(shape)):
+        ours = torch.randn(shape) + 3
+        theirs = ours.clone()
+        assert_close(cpu.Norm(*arguments)(delta, ours), reference.Norm(*arguments)(delta, theirs))
+        assert torch.equal(ours, theirs)
+
+
+@pytest.mark.parametrize("kind", ["silu", "gelu", "gelu_tanh", "relu"])
+@pytest.mark.parametrize("gated", [False, True])
+def test_activation_matches_its_twin_far_from_zero_too(kind, gated):
+    x = torch.randn(200, 86) * 4
+    x[0, :5] = torch.tensor([1e4, -1e4, 100, -100, torch.nan])
+    assert_close(cpu.activate(x, kind, gated), reference.activate(x, kind, gated), equal_nan=True, atol=1e-5, rtol=1e-5)
+
+
+def attend(ops, layer, qkv, chunks):
+    """Runs two sequences in the given chunks, through scattered blocks of a cache that starts full of NaN."""
+    attention, tables = ops.Attention(layer), torch.tensor([[7, 2, 5, 0], [1, 6, 3, 4]])
+
+    def step(x, start):
+        count = x.shape[1]
+        positions = torch.arange(start, start + count)
+        slots = tables[:, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
+        batch = Batch(slots.flatten(), positions.repeat(2), slots.flatten(), torch.arange(3) * count, tables)
+        return attention(x.flatten(0, 1).clone(), batch).unflatten(0, (2, count))
+
+    step(torch.full((2, 4 * BLOCK_SIZE, qkv.shape[2]), torch.nan), 0)
+    return torch.cat([step(x, sum(chunks[:i])) for i, x in enumerate(qkv.split(chunks, dim=1))], dim=1)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.bfloat16, 3e-3)], ids=str)
+@pytest.mark.parametrize(
+    ("head_starts", "size", "rotated", "window", "normed"),
+    [
+        ((0, 3, 6), 64, 64, 128, False),
+        ((0, 1, 4), 24, 6, 37, True),
+        ((0, 1), 80, 0, 1, False),
+        ((0, 40), 8, 8, 64, False),
+    ],
+)
+def test_attention_matches_its_twin_however_it_is_chunked(dtype, tolerance, head_starts, size, rotated, window, normed):
+    angles = torch.randn(128, rotated // 2)
+    layer = AttentionLayer(
+        head_starts=head_starts,
+        head_size=size,
+        scale=size**-0.5,
+        window=window,
+        rope=torch.cat([angles.cos(), angles.sin()], dim=1),
+        head_norms=torch.randn(2, size) if normed else None,
+        eps=1e-6,
+        blocks=8,
+        dtype=dtype,
+    )
+    qkv = torch.randn(2, 101, (layer.heads + 2 * layer.kv_heads) * size)
+    whole = attend(cpu, layer, qkv, [101])
+    assert_close(whole, attend(reference, layer, qkv, [60, 1, 40]), atol=tolerance, rtol=0)
+    for chunks in ([1] * 101, [31, 1, 1, 35, 33]):
+        assert torch.equal(attend(cpu, layer, qkv, chunks), whole)
+
+
+@pytest.mark.parametrize("top", [0, 1, 20])
+def test_log_probs_match_their_twin_and_never_list_padding(top):
+    logits, tokens = torch.randn(5, 1003) * 5, torch.tensor([0, 999, 5, 6, 7])
+    logits[:, 1001] = 30
+    assert_close(cpu.log_probs(logits, 1000, tokens, top), reference.log_probs(logits, 1000, tokens, top))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 features")
+@pytest.mark.parametrize("features", ["+avx,+avx2,+fma,+f16c", ""], ids=["avx2", "sse2"])
+def test_narrower_processors_pass_too(features):
+    if features and torch.backends.cpu.get_cpu_capability() != "AVX512":
+        pytest.skip("this is no wider a processor")
+    chosen = "(linear and float16 and not bfloat16) or (attention and bfloat16)"
+    environment = os.environ | {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features}
+    run = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", __file__, "-k", chosen], env=environment, capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stdout
