@@ -1,0 +1,1 @@
+"""The Bulkhead backend: all that runs inside tritonserver or under it."""

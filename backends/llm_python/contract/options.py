@@ -1,0 +1,173 @@
+"""The options of a request, each declared once. Checks, input tensors and the table in the docs all come from here."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from llm_python.contract import limits
+from llm_python.contract.errors import InvalidRequestError, explain, quote
+
+
+@dataclass(frozen=True)
+class AsTensor:
+    """The option is also an input of the ensemble."""
+
+    datatype: str
+    is_list: bool = False
+
+
+def _not_a_switch(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("input should be a number")
+    return value
+
+
+def _word_list(value: object) -> object:
+    """A lone string is a list of one. Clients send an empty string for no words."""
+    words = [value] if isinstance(value, str) else value
+    return [word for word in words if word != ""] if isinstance(words, list | tuple) else words
+
+
+Integer = Annotated[int, BeforeValidator(_not_a_switch)]
+Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_a_switch)]
+Share = Annotated[Real, Field(ge=0, le=1)]
+Shift = Annotated[Real, Field(ge=-100, le=100)]
+TokenIds = Annotated[tuple[Integer, ...], Field(max_length=limits.MAX_LISTED_TOKENS, fail_fast=True)]
+Word = Annotated[str, Field(max_length=limits.MAX_WORD_LENGTH)]
+Words = Annotated[tuple[Word, ...], Field(max_length=limits.MAX_WORDS, fail_fast=True), BeforeValidator(_word_list)]
+
+_INT32, _FP32, _BOOL = AsTensor("INT32"), AsTensor("FP32"), AsTensor("BOOL")
+_STRING, _STRINGS = AsTensor("STRING"), AsTensor("STRING", is_list=True)
+
+ALIASES = {"random_seed": "seed", "min_length": "min_tokens", "stop": "stop_words"}
+DEFAULT_MAX_TOKENS = 256
+_UNSUPPORTED = "Not supported yet."
+
+
+def _option(default: Any, description: str, **rules: Any) -> Any:
+    return Field(default, description=description, **rules)
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    max_tokens: Annotated[Integer | None, _INT32] = _option(
+        None, f"Most tokens to generate. By default {DEFAULT_MAX_TOKENS}, or the room left if that is less.", ge=1
+    )
+    min_tokens: Annotated[Integer, _INT32] = _option(0, "Nothing stops a sequence before this many tokens.", ge=0)
+    stream: Annotated[bool, _BOOL] = _option(False, "Send the answer in increments.")
+    temperature: Annotated[Real | None, _FP32] = _option(
+        None, "0 is greedy. So is unset, unless one of the next four is set and not 0.", ge=0, le=1000
+    )
+    top_k: Annotated[Integer, _INT32] = _option(0, "Keep the k likeliest tokens. 0 and -1 are off.", ge=-1, lt=2**31)
+    top_p: Annotated[Share, _FP32] = _option(0.0, "Keep the likeliest tokens that hold this probability. 0 is off.")
+    min_p: Annotated[Share, _FP32] = _option(0.0, "Keep tokens at least this share as likely as the likeliest.")
+    typical_p: Annotated[Share, _FP32] = _option(0.0, "Keep the most typical tokens that hold this much. 0 is off.")
+    repetition_penalty: Annotated[Real, _FP32] = _option(
+        1.0, "Divides the positive logits of tokens in the prompt or output, and multiplies the rest.", ge=0.01, le=100
+    )
+    presence_penalty: Annotated[Shift, _FP32] = _option(0.0, "Subtracted from the logits of tokens in the output.")
+    frequency_penalty: Annotated[Shift, _FP32] = _option(0.0, "The same, once for each time that they occur.")
+    seed: Annotated[Integer | None, AsTensor("UINT64")] = _option(
+        None, "Fixes the noise; drawn at random if unset. It does not turn sampling on.", ge=0, lt=2**64
+    )
+    num_return_sequences: Annotated[Integer, _INT32] = _option(1, "Answers per row.", ge=1, le=limits.MAX_SEQUENCES)
+    stop_words: Annotated[Words, _STRINGS] = _option((), "Strings that end a sequence. They are cut from the text.")
+    stop_token_ids: TokenIds = _option((), "Tokens that end a sequence. They add no text.")
+    end_id: Annotated[Integer | None, _INT32] = _option(None, "Replaces the model's EOS ids. -1 is none.", ge=-1)
+    ignore_eos: Annotated[bool, _BOOL] = _option(False, "Go on past EOS.")
+    bad_words: Annotated[Words, _STRINGS] = _option((), "Never generate these words' tokens, bare or after a space.")
+    bad_word_ids: tuple[Annotated[TokenIds, Field(min_length=1)], ...] = _option(
+        (), "Never generate these runs of tokens.", max_length=limits.MAX_LISTED_TOKENS, fail_fast=True
+    )
+    logit_bias: dict[int, Shift] = _option({}, "Added to logits, by token id.", max_length=limits.MAX_LISTED_TOKENS)
+    prompt_format: Literal["text", "messages", "ids"] = _option(
+        "text", "With `messages` or `ids`, `text_input` holds a JSON array."
+    )
+    truncate: Integer | None = _option(None, "Keep only this many of the prompt's last tokens.", ge=1)
+    resume_ids: tuple[Integer, ...] = _option(
+        (), "Tokens that an earlier try produced. The answer goes on from there; they count as output.", fail_fast=True
+    )
+    exclude_input_in_output: Annotated[bool, _BOOL] = _option(False, "Leave the prompt out of a non-streamed answer.")
+    skip_special_tokens: bool = _option(True, "Leave special tokens out of the text.")
+    return_log_probs: Annotated[bool, _BOOL] = _option(False, "Add `output_ids`, `output_log_probs`, `cum_log_probs`.")
+    return_output_ids: Annotated[bool, _BOOL] = _option(False, "Add `output_ids`.")
+    return_num_input_tokens: Annotated[bool, _BOOL] = _option(False, "Add `num_input_tokens`.")
+    return_num_output_tokens: Annotated[bool, _BOOL] = _option(False, "Add `num_output_tokens`.")
+    details: bool = _option(False, "Add `details`. The next two imply it.")
+    top_logprobs: Integer = _option(0, "Alternatives to list for each token.", ge=0, le=limits.MAX_ALTERNATIVES)
+    prompt_logprobs: bool = _option(False, "Score the prompt's tokens too.")
+    pad_id: Annotated[Integer, _INT32] = _option(-1, "Pads `output_ids` to one length.", ge=-1, lt=2**31)
+    beam_width: Annotated[Integer, _INT32] = _option(1, "There is no beam search.", ge=1, le=1)
+    length_penalty: Annotated[Real, _FP32] = _option(1.0, "Only 0 or 1: there is no beam search.")
+    guided_decoding_guide_type: Annotated[Any, _STRING] = _option(None, _UNSUPPORTED)
+    guided_decoding_guide: Annotated[Any, _STRING] = _option(None, _UNSUPPORTED)
+    json_schema: Any = _option(None, _UNSUPPORTED)
+    regex: Any = _option(None, _UNSUPPORTED)
+    watermark: bool = _option(False, _UNSUPPORTED)
+    image: Annotated[Any, _STRINGS] = _option(None, _UNSUPPORTED)
+
+    @field_validator("length_penalty")
+    @classmethod
+    def _neutral(cls, value: float) -> float:
+        if value not in (0, 1):
+            raise ValueError("only 0 or 1 is accepted, because there is no beam search")
+        return value
+
+    @model_validator(mode="after")
+    def _supported(self) -> Self:
+        for name in self.model_fields_set:
+            unset: tuple[object, ...] = (None, False, "", [""], [])
+            if Options.model_fields[name].description == _UNSUPPORTED and getattr(self, name) not in unset:
+                raise ValueError(f"{name} is not supported yet")
+        return self
+
+    @property
+    def wants_details(self) -> bool:
+        return self.details or self.top_logprobs > 0 or self.prompt_logprobs
+
+    @property
+    def wants_log_probs(self) -> bool:
+        return self.return_log_probs or self.top_logprobs > 0
+
+    def to_json(self) -> str:
+        return self.model_dump_json(exclude_unset=True)
+
+
+def tensor_inputs() -> dict[str, AsTensor]:
+    """The ensemble's optional inputs that stand for one option each."""
+    fields = Options.model_fields.items()
+    inputs = {name: mark for name, field in fields for mark in field.metadata if isinstance(mark, AsTensor)}
+    return inputs | {alias: inputs[name] for alias, name in ALIASES.items() if alias != "stop"}
+
+
+def read_json(field: str, text: str | bytes) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"{field} is {quote(text)}: not valid JSON ({error})") from None
+
+
+def read_parameters(text: bytes) -> Mapping[str, Any]:
+    """The JSON object in `sampling_parameters`."""
+    values = read_json("sampling_parameters", text) if text else {}
+    if not isinstance(values, dict):
+        raise InvalidRequestError(f"sampling_parameters is {quote(values)}: it should be a JSON object")
+    return values
+
+
+def parse_options(sources: Iterable[Mapping[str, Any]]) -> Options:
+    """Merges the places where options may stand. Null means unset; two different values for one option are an error."""
+    merged: dict[str, Any] = {}
+    for source in sources:
+        for given, value in source.items():
+            name = ALIASES.get(given, given)
+            if value is not None and merged.setdefault(name, value) is not value and merged[name] != value:
+                raise InvalidRequestError(f"{quote(name)} is given twice, as {quote(merged[name])} and {quote(value)}")
+    try:
+        return Options.model_validate(merged)
+    except ValidationError as error:
+        raise InvalidRequestError(explain(error, "option")) from None

@@ -1,0 +1,1 @@
+"""One decoder, the families that it runs, and their checkpoints."""

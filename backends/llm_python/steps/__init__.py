@@ -1,0 +1,1 @@
+"""The three Triton models of the ensemble."""

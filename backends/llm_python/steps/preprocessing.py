@@ -1,0 +1,106 @@
+"""The first step: checks a request and tokenises its prompts. Nothing that a user sends keeps others waiting."""
+
+import shutil
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+import numpy as np
+
+from llm_python.contract.channel import private_folder
+from llm_python.contract.errors import InvalidRequestError, OverloadedError
+from llm_python.contract.limits import MAX_TEXT_BYTES
+from llm_python.contract.resolver import resolve_model
+from llm_python.contract.results import PROBE_PARAMETER
+from llm_python.steps.envelopes import Ticket, strings
+from llm_python.steps.occupancy import Turnstile
+from llm_python.steps.request import read_options
+from llm_python.steps.triton import Outputs, Request, Responder, inputs_of, parameters_of, starting
+from llm_python.text.lane import Lane, Rows
+from llm_python.text.prompts import Prepared, Preparer
+from llm_python.text.record import limits_of, read_record
+from llm_python.text.template import read_template
+
+# Plain text up to the first size takes a few milliseconds, and is done at once. The rest goes to one of two children,
+# so that a large request waits only behind other large ones.
+_INLINE_BYTES = 8 * 2**10
+_SMALL_BYTES = 128 * 2**10
+_BACKLOG_BYTES = 16 * MAX_TEXT_BYTES
+
+
+class Preprocessing:
+    def initialize(self, arguments: Mapping[str, str]) -> None:
+        with starting(arguments) as settings:
+            record = resolve_model(settings)
+            template = read_template(settings.chat_template) if settings.chat_template else None
+            limits = limits_of(read_record(record), settings)
+            self._folder = private_folder()
+        self._turnstile = Turnstile(self._folder, limits)
+        self._preparer = Preparer(record, template, limits)
+        self._lanes = [(ThreadPoolExecutor(1), Lane(record, template, limits)) for _ in ("small", "large")]
+        self._lanes[0][0].submit(self._lanes[0][1].start)
+        self._backlog: dict[Responder, int] = {}
+
+    def execute(self, requests: list[Request]) -> None:
+        for request in requests:
+            responder = Responder(request)
+            with responder.guard():
+                self._accept(request, responder)
+
+    def finalize(self) -> None:
+        for thread, lane in self._lanes:
+            thread.submit(lane.stop)
+            thread.shutdown()
+        shutil.rmtree(self._folder)
+
+    def _accept(self, request: Request, responder: Responder) -> None:
+        parameters = parameters_of(request)
+        if parameters.pop(PROBE_PARAMETER, False):
+            responder.finish([_outputs([Prepared([0], "", "")], Ticket(probe=True))])
+            return
+        inputs = inputs_of(request)
+        texts = inputs["text_input"][:, 0]
+        size = sum(map(len, texts))
+        if size > MAX_TEXT_BYTES:
+            raise InvalidRequestError(f"text_input is {size} bytes: the limit is {MAX_TEXT_BYTES}")
+        rows = list(zip(texts, read_options(inputs, parameters, len(texts)), strict=True))
+        size += sum(len(word) for _, options in rows for word in options.bad_words)
+        if size + sum(self._backlog.copy().values()) > _BACKLOG_BYTES:
+            raise OverloadedError(f"more than {_BACKLOG_BYTES} bytes of prompts wait to be tokenised; try again later")
+
+        self._turnstile.enter(_sequences(rows))
+        self._backlog[responder] = size
+        if size <= _INLINE_BYTES and all(options.prompt_format != "messages" for _, options in rows):
+            self._prepare(rows, lambda rows: [self._preparer.prepare(*row) for row in rows], responder)
+        else:
+            thread, lane = self._lanes[size > _SMALL_BYTES]
+            thread.submit(self._prepare, rows, lane.prepare, responder)
+
+    def _prepare(self, rows: Rows, prepare: Callable[[Rows], list[Prepared]], responder: Responder) -> None:
+        with responder.guard():
+            try:
+                prepared = prepare(rows)
+            except Exception:
+                self._turnstile.turn_back(_sequences(rows))
+                raise
+            finally:
+                del self._backlog[responder]
+            ticket = self._turnstile.pass_on(_sequences(rows), [row.echo for row in prepared])
+            responder.finish([_outputs(prepared, ticket)])
+
+
+def _sequences(rows: Rows) -> int:
+    return sum(options.num_return_sequences for _, options in rows)
+
+
+def _outputs(rows: list[Prepared], ticket: Ticket) -> Outputs:
+    lengths = np.array([[len(row.ids)] for row in rows], np.int32)
+    ids = np.zeros((len(rows), lengths.max()), np.int32)
+    for line, row in zip(ids, rows, strict=True):
+        line[: len(row.ids)] = row.ids
+    return {
+        "input_ids": ids,
+        "input_lengths": lengths,
+        "sampling_parameters": strings([row.options for row in rows])[:, None],
+        "ticket": strings([msgspec.msgpack.encode(ticket), *[b""] * (len(rows) - 1)])[:, None],
+    }

@@ -1,0 +1,1 @@
+"""Keeps a group of workers alive, and the open requests safe from its deaths."""

@@ -1,0 +1,78 @@
+"""Turns a request's text, messages or ids into checked token ids."""
+
+from pathlib import Path
+
+from msgspec import Struct
+
+from llm_python.contract.admission import admit, too_long
+from llm_python.contract.errors import InvalidRequestError, quote
+from llm_python.contract.limits import MAX_TEXT_BYTES, Limits
+from llm_python.contract.options import Options, read_json
+from llm_python.text.record import read_record, read_tokenizer
+from llm_python.text.template import ChatTemplate
+
+
+class Prepared(Struct, frozen=True):
+    ids: list[int]
+    options: str  # JSON, with bad words as token ids
+    echo: str  # what the answer starts with
+
+
+class Preparer:
+    def __init__(self, folder: Path, chat_template: str | None, limits: Limits) -> None:
+        record = read_record(folder)
+        self._tokenizer = read_tokenizer(folder)
+        self._template = ChatTemplate(chat_template or record.chat_template, record.special_tokens)
+        self._limits = limits
+
+    def prepare(self, text_input: bytes, options: Options) -> Prepared:
+        try:
+            text = text_input.decode()
+        except UnicodeDecodeError as error:
+            raise InvalidRequestError(f"text_input is not valid UTF-8: {error.reason} at byte {error.start}") from None
+        if options.prompt_format == "ids":
+            ids = read_json("text_input", text)
+            if not isinstance(ids, list) or set(map(type, ids)) - {int}:
+                raise InvalidRequestError(f"text_input is {quote(ids)}: it should be a JSON array of token ids")
+        elif options.prompt_format == "messages":
+            text = self._template.render(read_json("text_input", text))
+            ids = self._encode(text, options, add_special_tokens=False)  # the template has added its own
+        else:
+            ids = self._encode(text, options, add_special_tokens=True)
+
+        if options.bad_words:
+            spellings = [form for word in options.bad_words for form in (word, " " + word.lstrip())]
+            runs = [tuple(self._tokenizer.encode(form, add_special_tokens=False).ids) for form in spellings]
+            banned = tuple(dict.fromkeys(run for run in (*options.bad_word_ids, *runs) if run))
+            options = options.model_copy(update={"bad_words": (), "bad_word_ids": banned})
+        prompt = admit(ids, options, self._limits)[0].prompt
+
+        if options.stream or options.exclude_input_in_output:
+            text = ""
+        elif options.prompt_format == "ids" or len(prompt) < len(ids):
+            text = self._tokenizer.decode(prompt, skip_special_tokens=options.skip_special_tokens)
+        return Prepared(prompt, options.to_json(), text)
+
+    def _encode(self, text: str, options: Options, add_special_tokens: bool) -> list[int]:
+        try:
+            size = len(text.encode())
+        except UnicodeEncodeError as error:
+            raise InvalidRequestError(f"the prompt has the lone surrogate {quote(text[error.start])}") from None
+        if size > MAX_TEXT_BYTES:
+            raise InvalidRequestError(f"the prompt is {size} bytes: the limit is {MAX_TEXT_BYTES}")
+        # A text far past the limit is known by a piece of it. A cut changes only the few tokens beside it.
+        limit = self._limits.max_input_tokens
+        wanted = min(options.truncate or limit, limit) + 256
+        length = 6 * wanted
+        while length < len(text):
+            ids = self._ids(text[-length:], add_special_tokens)
+            if len(ids) > wanted:
+                if not options.truncate or options.truncate > limit:
+                    raise too_long(f"more than {wanted}", self._limits)
+                return ids
+            length *= 4
+        return self._ids(text, add_special_tokens)
+
+    def _ids(self, text: str, add_special_tokens: bool) -> list[int]:
+        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return ids

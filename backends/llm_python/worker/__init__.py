@@ -1,0 +1,1 @@
+"""One process per rank: the only ones that hold a model or a device."""

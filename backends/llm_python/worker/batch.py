@@ -1,0 +1,40 @@
+"""A plan as tensors. This is the last place where a bad index can be an ordinary error, so all are checked here."""
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from bulkhead_kernels.ops import BLOCK_SIZE, Batch
+from llm_python.contract.messages import Plan
+
+
+def upload(values: ArrayLike, dtype: type[np.generic], device: torch.device) -> Tensor:
+    """Never waits for the device: the copy is from pinned memory, which torch keeps until it is done."""
+    tensor = torch.from_numpy(np.asarray(values, dtype))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def _check(name: str, values: NDArray[np.int64], low: int, end: int) -> None:
+    if values.min() < low or values.max() >= end:
+        raise IndexError(f"a step's {name} run from {values.min()} to {values.max()}, outside {low} to {end - 1}")
+
+
+def build_batch(plan: Plan, vocabulary: int, context: int, blocks: int, drawn: Tensor) -> Batch:
+    """`drawn` holds the tokens of the step before, on the device; the host may not know them yet."""
+    tokens, counts = np.array(plan.tokens), np.array(plan.counts)
+    starts = np.concatenate([[0], counts.cumsum()])
+    owner = np.repeat(np.arange(len(counts)), counts)
+    positions = np.arange(len(tokens)) + (np.array(plan.positions) - starts[:-1])[owner]
+    longest = max(map(len, plan.block_tables))
+    padded = b"".join(table.ljust(longest, b"\0") for table in plan.block_tables)
+    tables = np.frombuffer(padded, np.int32).reshape(len(counts), -1).astype(np.int64)
+    _check("tokens", tokens, -len(drawn), vocabulary)
+    _check("positions", positions, 0, context)
+    _check("blocks", tables, 0, blocks)
+    slots = tables[owner, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
+
+    ids, *rest = (upload(values, np.int64, drawn.device) for values in (tokens, positions, slots, starts, tables))
+    if tokens.min() < 0:
+        ids = torch.where(ids < 0, drawn[(~ids).clamp(min=0)], ids).clamp(min=0)  # a failed draw is -1
+    return Batch(ids, *rest)

@@ -1,0 +1,66 @@
+"""Rank 0's step loop: schedule, run, record, sample.
+
+The device is never left waiting for the host. A step is planned and launched while the one before is still running,
+with its unknown tokens filled in on the device; only then are that one's tokens read. Sampling comes after that, so
+penalties and bans always see every earlier token. On a CPU each step is over when it has been launched.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from bulkhead_kernels.ops import BLOCK_SIZE
+from llm_python.contract.jobs import Update
+from llm_python.contract.messages import Plan
+from llm_python.engine.scheduler import Scheduler, Step
+from llm_python.worker.runner import Runner
+from llm_python.worker.sampler import Drawn, Sampler
+
+
+class _InFlight(NamedTuple):
+    step: Step
+    scores: list[Drawn]
+    drawn: Drawn | None
+
+
+class StepLoop:
+    def __init__(self, runner: Runner, tell_ranks: Callable[[Plan], None]) -> None:
+        setup = runner.setup
+        self.scheduler = Scheduler(runner.blocks, BLOCK_SIZE, setup.step_tokens, setup.prefix_caching)
+        self._runner, self._tell_ranks = runner, tell_ranks
+        self._sampler = Sampler(runner.ops, setup.vocabulary)
+        self._in_flight: _InFlight | None = None
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting or self._in_flight)
+
+    def step(self) -> list[Update]:
+        step = self.scheduler.schedule()
+        if step is None:
+            return self._record()
+        self._tell_ranks(step.plan)
+        scores: list[Drawn] = []
+        sampled_logits, scored = None, 0
+        for logits in self._runner.run(step.plan):
+            if scored < len(step.scored):
+                scores.append(self._sampler.score(logits, step.scored[scored : scored + len(logits)]))
+                scored += len(logits)
+            else:
+                sampled_logits = logits
+
+        updates = self._record()
+        drawn = None
+        if sampled_logits is not None:
+            drawn = self._sampler.sample(sampled_logits, step.sampled)
+            self._runner.drawn[: len(drawn.ids)] = drawn.ids
+        self._in_flight = _InFlight(step, scores, drawn)
+        return updates + self._record() if drawn and drawn.arrived() else updates
+
+    def _record(self) -> list[Update]:
+        if self._in_flight is None:
+            return []
+        (step, scores, drawn), self._in_flight = self._in_flight, None
+        for (sequence, _), token in zip(step.scored, (t for part in scores for t in part.wait()), strict=True):
+            sequence.prompt_scores.append(token)
+        pairs = zip(step.sampled, drawn.wait() if drawn else (), strict=True)
+        return [update for sequence, token in pairs if (update := self.scheduler.record(sequence, token))]

@@ -1,0 +1,59 @@
+"""One rank's part of the model, with its KV cache. Every rank runs the same plans through it."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bulkhead_kernels.ops import BLOCK_SIZE, load_ops
+from llm_python.contract.messages import Plan, Ready, Setup
+from llm_python.models.architecture import read_architecture
+from llm_python.models.checkpoint import Checkpoint
+from llm_python.models.loading import Loader, attention_layers
+from llm_python.models.shard import plan_shard
+from llm_python.worker import memory
+from llm_python.worker.batch import build_batch, upload
+from llm_python.worker.ranks import RankGroup
+
+_SCORED_ROWS = 64
+"""A prompt's logits are made this many rows at a time, so that their memory does not grow with the prompt."""
+
+
+class Runner:
+    def __init__(self, setup: Setup, ranks: RankGroup, on_progress: Callable[[float], None]) -> None:
+        self.setup, self.ranks, self.device = setup, ranks, ranks.device
+        self.ops = load_ops(setup.kernels, setup.replaced_ops)
+        model = read_architecture(setup.record)
+        shard, checkpoint = plan_shard(model, ranks.rank, ranks.size), Checkpoint(model)
+        self.dtype = checkpoint.dtype(setup.dtype)
+        weights = checkpoint.elements * self.dtype.itemsize // ranks.size
+        memory.check_weights(setup, self.device, weights)
+
+        loader = Loader(model, shard, checkpoint, self.ops, self.dtype, self.device, on_progress)
+        self.decoder = loader.decoder(ranks)
+        layers = attention_layers(model, shard, loader.head_norms(), setup.context, self.dtype, self.device)
+        checkpoint.check_all_read()
+
+        self._token_bytes = sum(self.ops.Attention(layer).cache_bytes for layer in layers) // BLOCK_SIZE
+        self.blocks = ranks.least(memory.pool_blocks(setup, model, self.device, weights, self._token_bytes))
+        self.cache = [self.ops.Attention(dataclasses.replace(layer, blocks=self.blocks)) for layer in layers]
+        self.drawn = torch.zeros(setup.step_tokens, dtype=torch.int64, device=self.device)
+
+    def describe(self) -> Ready:
+        name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "cpu"
+        tokens = self.blocks * BLOCK_SIZE
+        return Ready(name, str(self.dtype).removeprefix("torch."), self.blocks, tokens, tokens * self._token_bytes)
+
+    def run(self, plan: Plan) -> Iterator[Tensor]:
+        """Yields the logits of the scored rows, in slices, and then those of the sampled rows, if there are any."""
+        if min(plan.tokens) < 0:
+            self.ranks.broadcast(self.drawn)
+        batch = build_batch(plan, self.setup.vocabulary, self.setup.context, self.blocks, self.drawn)
+        hidden = self.decoder.forward(batch, self.cache)
+        scored = [plan.scored_rows[i : i + _SCORED_ROWS] for i in range(0, len(plan.scored_rows), _SCORED_ROWS)]
+        for rows in filter(None, [*scored, plan.sampled_rows]):
+            yield self.decoder.logits(
+                hidden if len(rows) == len(hidden) else hidden[upload(rows, np.int64, self.device)]
+            )

@@ -1,0 +1,126 @@
+"""Runs each tuned op beside its twin at the model's real shapes, and prints a verdict before and after each.
+
+Usage: python -m llm_python.worker.trial SETUP_JSON [OP_TO_SKIP ...]
+"""
+
+import dataclasses
+import importlib
+import os
+import sys
+from collections.abc import Iterator
+
+import msgspec
+import torch
+from torch import Tensor
+
+from bulkhead_kernels.ops import BLOCK_SIZE, OP_NAMES, REFERENCE, Draw, Ops, activation_dtype, load_ops
+from llm_python.contract.errors import SetupError, quote
+from llm_python.contract.messages import Plan, Setup, Verdict
+from llm_python.models.architecture import read_architecture
+from llm_python.models.checkpoint import Checkpoint
+from llm_python.models.loading import attention_layers
+from llm_python.models.shard import plan_shard
+from llm_python.worker import memory
+from llm_python.worker.batch import build_batch
+from llm_python.worker.device import claim_device
+
+_ROWS = (1, 5, 37)
+
+
+class Cases:
+    """A method for each op, which yields that op's results on inputs that are the same every time."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self.device = setup, claim_device(setup, 0)
+        self.model = read_architecture(setup.record)
+        self.shard, checkpoint = plan_shard(self.model, 0, setup.ranks), Checkpoint(self.model)
+        self.dtype = checkpoint.dtype(setup.dtype)
+        memory.check_weights(setup, self.device, checkpoint.elements * self.dtype.itemsize // setup.ranks)
+        self.qkv_size = (len(self.shard.heads) + 2 * len(self.shard.kv_heads)) * self.model.head_size
+        self.up_size = len(self.shard.mlp) * (1 + self.model.family.gated)
+
+    def disagreement(self, op: str, tuned: Ops) -> str:
+        results = []
+        for ops in (tuned, load_ops(REFERENCE)):
+            torch.manual_seed(0)
+            results.append([result.double() for result in getattr(self, op.lower())(ops)])
+        for ours, twin in zip(*results, strict=True):
+            if ours.shape != twin.shape:
+                return f"its result is {list(ours.shape)}, not {list(twin.shape)}"
+            error = float((ours - twin).abs().max() / twin.abs().max().clamp(min=1e-6))
+            if not error <= (0 if op == "sample" else 0.005 if self.device.type == "cpu" else 0.03):
+                return f"it differs from the reference by {error:.2g} of the largest value"
+        return ""
+
+    def linear(self, ops: Ops) -> Iterator[Tensor]:
+        hidden, shard = self.model.hidden_size, self.shard
+        widening = [(outputs, hidden) for outputs in (self.qkv_size, self.up_size, len(shard.vocabulary))]
+        for outputs, inputs in [*widening, (hidden, len(shard.heads) * self.model.head_size), (hidden, len(shard.mlp))]:
+            pattern = self._random(509, inputs).to(self.dtype) * inputs**-0.5
+            linear = ops.Linear(pattern[torch.arange(outputs) % len(pattern)], self._random(outputs).to(self.dtype))
+            yield from (linear(self._random(rows, inputs)) for rows in _ROWS)
+            yield linear.rows(torch.tensor([0, outputs - 1], device=self.device))
+
+    def norm(self, ops: Ops) -> Iterator[Tensor]:
+        size, centered = self.model.hidden_size, self.model.family.layer_norm
+        weight, bias = self._random(2, size).to(self.dtype)
+        norm = ops.Norm(weight, bias if centered else None, self.model.eps, centered)
+        for rows in _ROWS:
+            delta, residual = self._random(2, rows, size)
+            yield from (norm(None, residual), norm(delta, residual), residual)
+
+    def activate(self, ops: Ops) -> Iterator[Tensor]:
+        for rows in _ROWS:
+            yield ops.activate(self._random(rows, self.up_size) * 3, self.model.activation, self.model.family.gated)
+
+    def attention(self, ops: Ops) -> Iterator[Tensor]:
+        """A prefill, then a step in which it decodes beside another's."""
+        norms = self._random(2, self.model.head_size).to(self.dtype) if self.model.family.head_norms else None
+        length = min(2 * BLOCK_SIZE + 5, self.setup.context - 1)
+        layers = attention_layers(
+            self.model, self.shard, [norms] * len(self.model.layers), length + 1, self.dtype, self.device
+        )
+        first, second = (torch.tensor(table, dtype=torch.int32).numpy().tobytes() for table in ([3, 0, 2], [1, 5, 4]))
+        for layer in {layer.window: layer for layer in layers}.values():
+            attention = ops.Attention(dataclasses.replace(layer, blocks=6))
+            for positions, counts, tables in (([0], [length], [first]), ([length, 0], [1, length], [first, second])):
+                plan = Plan([0] * sum(counts), positions, counts, tables, [], [])
+                batch = build_batch(plan, 1, length + 1, 6, torch.zeros(1, dtype=torch.int64, device=self.device))
+                yield attention(self._random(sum(counts), self.qkv_size), batch)
+
+    def sample(self, ops: Ops) -> Iterator[Tensor]:
+        rows = [(0, 0, 1, 0, 1), (1, 0, 1, 0, 1), (0.2, 0, 0.95, 0, 1), (0.7, 100, 0.95, 0, 0.999), (1, 0, 1, 0.1, 0.5)]
+        temperature, top_k, top_p, min_p, typical_p = torch.tensor(rows, device=self.device).T.contiguous()
+        keys = torch.arange(len(rows), device=self.device) * 0x123456789ABCDEF
+        draw = Draw(temperature, top_k.long(), top_p, min_p, typical_p, keys)
+        yield ops.sample(self._logits(len(rows)), self.setup.vocabulary, draw)
+
+    def log_probs(self, ops: Ops) -> Iterator[Tensor]:
+        yield from ops.log_probs(self._logits(3), self.setup.vocabulary, torch.arange(3, device=self.device), 3)
+
+    def _logits(self, rows: int) -> Tensor:
+        return torch.randn(rows, self.model.embedding_rows, device=self.device) * 3
+
+    def _random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, dtype=activation_dtype(self.dtype, self.device), device=self.device)
+
+
+def verdicts(setup: Setup, skipped: list[str]) -> Iterator[Verdict]:
+    try:
+        cases = Cases(setup)
+        module = importlib.import_module(setup.kernels)
+    except (SetupError, ImportError) as error:
+        prefix = f"kernels is {quote(setup.kernels)}: " if isinstance(error, ImportError) else ""
+        yield Verdict("", "refused", f"{prefix}{error}")
+        return
+    for op in (name for name in OP_NAMES if name not in skipped):
+        yield Verdict(op, "trying")
+        cause = cases.disagreement(op, load_ops(setup.kernels)) if hasattr(module, op) else "the module lacks it"
+        yield Verdict(op, "tried", cause)
+
+
+if __name__ == "__main__":
+    with os.fdopen(os.dup(1), "wb", buffering=0) as pipe, torch.inference_mode():
+        os.dup2(2, 1)  # whatever a kernel prints is no verdict
+        for verdict in verdicts(msgspec.json.decode(sys.argv[1], type=Setup), sys.argv[2:]):
+            pipe.write(msgspec.json.encode(verdict) + b"\n")

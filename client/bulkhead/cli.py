@@ -1,0 +1,210 @@
+"""The `bulkhead` command."""
+
+import asyncio
+import contextlib
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from bulkhead import batch_file
+from bulkhead.async_client import DEFAULT_CONCURRENCY, DEFAULT_URL
+from bulkhead.client import Client
+from bulkhead.flags import with_flags
+from bulkhead.repository import BACKEND_ENTRY_POINT, model_name, repository_files, write_files
+from bulkhead.screen import Screen, console
+from bulkhead.tritonserver import Tritonserver, check_shared_memory
+from bulkhead.wire import Prompt
+from llm_python.contract import lifetime, options, settings
+from llm_python.contract.errors import BulkheadError, InvalidRequestError, SetupError, quote
+from llm_python.contract.resolver import resolve_model
+from llm_python.contract.settings import Settings, load_settings
+
+app = typer.Typer(
+    help="A streaming LLM server on NVIDIA Triton.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+Flags = dict[str, Any]
+Url = Annotated[str, typer.Option(help="The server's gRPC address.")]
+Model = Annotated[str, typer.Option(help="The ensemble's name in Triton.")]
+Parameters = Annotated[str, typer.Option(metavar="JSON", help="Any other options, as a JSON object.")]
+System = Annotated[str | None, typer.Option(help="A system message to start the chat with.")]
+
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed")
+_with_settings = with_flags(Settings, settings.ALIASES)
+_with_options = with_flags(options.Options, options.ALIASES, ("max_tokens", *_SAMPLING, "stop_words"), ["stop_words"])
+
+
+def _settings(flags: Flags) -> Settings:
+    """With absolute paths, because model.json is read from another working directory."""
+    given = load_settings(flags=flags)
+    paths = {name: getattr(given, name) for name in ("model_id", "chat_template")}
+    return given.model_copy(
+        update={name: os.path.abspath(path) for name, path in paths.items() if path and os.path.exists(path)}
+    )
+
+
+def _options(flags: Flags, parameters: str) -> Flags:
+    return options.parse_options([flags, options.read_parameters(os.fsencode(parameters))]).model_dump(
+        mode="json", exclude_unset=True
+    )
+
+
+@app.command()
+@_with_settings
+def serve(
+    flags: Flags, verbose: Annotated[bool, typer.Option("--verbose", help="Show all of Triton's log.")] = False
+) -> None:
+    """Start tritonserver and the HTTP gateway. Each flag is also a variable, such as BULKHEAD_MODEL_ID."""
+    from bulkhead.launcher import Launcher  # FastAPI is slow to import, and no other command needs it
+
+    asyncio.run(Launcher(_settings(flags), Screen(verbose)).run())
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True}, add_help_option=False)
+def tritonserver(context: typer.Context) -> None:
+    """Run the stock tritonserver with Bulkhead's backend in place. All arguments go to it."""
+    check_shared_memory()
+    server = Tritonserver.find()
+    os.execve(server.binary, server.command(context.args), server.environment())
+
+
+@app.command()
+@_with_settings
+def init(
+    flags: Flags,
+    folder: Annotated[Path, typer.Argument(help="Where to write model_repository/ and backends/.")],
+    name: Annotated[
+        str | None, typer.Option(help="A prefix for the models, so that several LLMs share a repository.")
+    ] = None,
+) -> None:
+    """Write a model repository and a backend directory for an existing Triton. Nothing is overwritten."""
+    if name is not None and not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,99}", name, re.ASCII):
+        raise SetupError(f"name is {quote(name)}: use up to 100 letters, digits, dots, dashes and underscores")
+    files = {f"model_repository/{path}": text for path, text in repository_files(_settings(flags), name).items()}
+    write_files(folder, files | {"backends/llm_python/model.py": BACKEND_ENTRY_POINT})
+    console.print(
+        f"Wrote the model {model_name('ensemble', name)}. Serve it with:\n"
+        f"  bulkhead tritonserver --model-repository {folder / 'model_repository'}\n"
+        f"For your own Triton, install bulkhead in its Python and copy {folder / 'backends'}/* to its backends."
+    )
+
+
+@app.command()
+@with_flags(Settings, {}, ("model_id", "revision"))
+def download(flags: Flags) -> None:
+    """Fetch the files that a model needs, and only those, for use with no network."""
+    chosen = _settings(flags)
+    resolve_model(chosen, refresh=True)
+    console.print(f"{chosen.model_id} is ready to be served with no network.")
+
+
+@app.command()
+@_with_settings
+def doctor(flags: Flags) -> None:
+    """Check driver, CUDA, collectives, kernels, memory and model against each other, and say what to change."""
+    chosen, server = _settings(flags), Tritonserver.find()
+    check_shared_memory()
+    with tempfile.TemporaryDirectory(prefix="bulkhead-") as scratch, contextlib.closing(Screen()) as screen:
+        Path(scratch, "model.json").write_text(chosen.to_file())
+        resolve_model(chosen, refresh=True)
+        command = lifetime.python("llm_python.supervisor.doctor", f"{scratch}/model.json")
+        environment = {key: value for key, value in server.environment().items() if key not in settings.VARIABLES}
+        with subprocess.Popen(command, stderr=subprocess.PIPE, errors="replace", env=environment) as child:
+            for line in child.stderr or ():
+                screen.read(line.rstrip("\n"))
+        if screen.error or not screen.summary:
+            raise SetupError(screen.failure(f"the examination {lifetime.describe_exit(child.returncode)}"))
+        screen.show_summary({"tritonserver": str(server.binary), "/dev/shm": "has room"})
+    if child.returncode:
+        raise SetupError(
+            "the server would start, but slower; update torch, numba and the driver, and report the kernel"
+        )
+    console.print("All checks passed.")
+
+
+@app.command()
+@_with_options
+def generate(
+    flags: Flags,
+    prompt: Annotated[str | None, typer.Argument(help="The text to continue; - reads it from standard input.")] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Send the prompt as a user's message.")] = False,
+    file: Annotated[
+        Path | None, typer.Option("--input", help="A JSON Lines file of requests, in place of a prompt.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option(help="Append the file's results here, and skip rows already there.")
+    ] = None,
+    concurrency: Annotated[int, typer.Option(min=1, help="The file's requests in flight.")] = DEFAULT_CONCURRENCY,
+    parameters: Parameters = "",
+    url: Url = DEFAULT_URL,
+    model: Model = "ensemble",
+) -> None:
+    """Stream an answer over gRPC, or run a file of requests."""
+    chosen = _options(flags, parameters)
+    if (prompt is None) == (file is None) or (output and not file) or (chat and file):
+        raise InvalidRequestError("give either a prompt, with or without --chat, or --input, with or without --output")
+    with Client(url, model) as client:
+        if file:
+            rows = batch_file.read_rows(file, chosen)
+            if failed := batch_file.run_file(client, rows, output, concurrency):
+                raise InvalidRequestError(f"{failed} of {len(rows)} rows have an error in place of an answer")
+            return
+        text = sys.stdin.read() if prompt == "-" else str(prompt)
+        _print_answer(client, [{"role": "user", "content": text}] if chat else text, chosen)
+
+
+@app.command()
+@_with_options
+def chat(
+    flags: Flags, system: System = None, parameters: Parameters = "", url: Url = DEFAULT_URL, model: Model = "ensemble"
+) -> None:
+    """Talk to the model. Ctrl-C stops an answer, /reset forgets the conversation, and Ctrl-D leaves."""
+    chosen = _options(flags, parameters)
+    opening = [{"role": "system", "content": system}] if system else []
+    messages = opening
+    with Client(url, model) as client:
+        client.health()
+        while True:
+            try:
+                line = input("> " if sys.stdin.isatty() else "").strip()
+            except EOFError:
+                return
+            if line == "/reset":
+                messages = opening
+            elif line:
+                asked = [*messages, {"role": "user", "content": line}]
+                try:
+                    messages = [*asked, {"role": "assistant", "content": _print_answer(client, asked, chosen)}]
+                except KeyboardInterrupt:
+                    print()
+                except BulkheadError as error:
+                    console.print(f"error: {error}")
+
+
+def _print_answer(client: Client, prompt: Prompt, chosen: Flags) -> str:
+    if chosen.get("num_return_sequences", 1) > 1:
+        raise InvalidRequestError("num_return_sequences is above 1: several answers need --input")
+    pieces = []
+    for part in client.stream(prompt, **chosen):
+        pieces.append(part.text)
+        print(part.text, end="\n" if part.finish_reason else "", flush=True)
+        if part.finish_reason == "length" and "max_tokens" not in chosen:
+            console.print(f"(stopped at {part.num_output_tokens} tokens; --max-tokens allows more)")
+    return "".join(pieces)
+
+
+def main() -> None:
+    try:
+        app()
+    except BulkheadError as error:
+        console.print(f"error: {error}")
+        sys.exit(1)

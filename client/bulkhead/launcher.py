@@ -1,0 +1,209 @@
+"""`bulkhead serve`: runs tritonserver and the gateway, and restarts tritonserver when it or a stub is lost."""
+
+import asyncio
+import contextlib
+import signal
+import socket
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from pathlib import Path
+
+import uvicorn
+
+from bulkhead.async_client import AsyncClient
+from bulkhead.gateway.app import create_app
+from bulkhead.process import ServerProcess
+from bulkhead.repository import repository_files, write_files
+from bulkhead.screen import Screen
+from bulkhead.tritonserver import LOOPBACK, Tritonserver, check_shared_memory
+from llm_python.contract.errors import BulkheadError, SetupError
+from llm_python.contract.resolver import read_resolution, start_resolver
+from llm_python.contract.results import Health
+from llm_python.contract.settings import Settings
+
+_DRAIN_SECONDS = 600
+_UNLOAD_SECONDS = 5
+_UNANSWERED_PROBES = 6
+_PROBE_SECONDS = 10
+_FAILED_STARTS = 4
+
+
+class _Gateway(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """They are the launcher's."""
+        yield
+
+
+def _listen(address: str, port: int, setting: str) -> socket.socket:
+    try:
+        return socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+    except OSError as error:
+        raise SetupError(f"cannot listen on {address}:{port} ({error.strerror}); set {setting} to a free one") from None
+
+
+class Launcher:
+    def __init__(self, settings: Settings, screen: Screen) -> None:
+        self._settings, self._screen = settings, screen
+        self._server = Tritonserver.find()
+        # The embedded server has published flaws, so its own ports stay on loopback whatever the gateway does.
+        self._address = LOOPBACK if self._server.embedded else settings.hostname
+        self._local = LOOPBACK if self._address in ("0.0.0.0", "::") else self._address
+        self._client = AsyncClient(f"{self._local}:{settings.grpc_port}")
+        self._name = settings.served_model_name or settings.model_id
+        self._phase: Health | None = Health("loading", self._name)  # None while tritonserver speaks for itself
+        self._signals = 0
+        self._served = False
+
+    async def run(self) -> None:
+        settings = self._settings
+        check_shared_memory()
+        with contextlib.ExitStack() as cleanup:
+            listener = cleanup.enter_context(_listen(settings.hostname, settings.port, "port"))
+            with contextlib.ExitStack() as tried:
+                for setting in ("http_port", "grpc_port", "metrics_port"):
+                    tried.enter_context(_listen(self._address, getattr(settings, setting), setting))
+            gateway = _Gateway(
+                uvicorn.Config(create_app(self._health), log_level="warning", timeout_graceful_shutdown=1)
+            )
+            serving = asyncio.create_task(gateway.serve([listener]))
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:  # nohup ignores it
+                    asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
+            try:
+                repository = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="bulkhead-")))
+                write_files(repository, repository_files(settings))
+                if await self._fetch_model():
+                    await self._keep_serving(repository)
+            finally:
+                self._screen.close()
+                gateway.should_exit = True
+                await serving
+                await self._client.close()
+
+    def _on_signal(self) -> None:
+        self._signals += 1
+
+    async def _health(self) -> Health:
+        try:
+            return self._phase or await self._client.health()
+        except BulkheadError as error:
+            return Health("recovering", self._name, str(error))
+
+    async def _fetch_model(self) -> bool:
+        """False if it was interrupted."""
+        self._screen.notice(f"preparing {self._settings.model_id}")
+        with start_resolver(self._settings, refresh=True) as child:
+            while child.poll() is None:
+                if self._signals:
+                    child.kill()
+                    return False
+                await asyncio.sleep(0.02)
+            read_resolution(child)
+        return True
+
+    async def _keep_serving(self, repository: Path) -> None:
+        failed_starts = 0
+        while not self._signals:
+            self._screen.progress("starting tritonserver")
+            self._screen.error = None
+            process = ServerProcess(self._server, self._arguments(repository), self._screen.read)
+            try:
+                fault = await self._until_ready(process)
+                failed_starts = failed_starts + 1 if fault else 0
+                if not fault and not self._signals:
+                    self._screen.show_summary(self._addresses())
+                    fault = await self._watch(process)
+                    if not fault:
+                        await self._drain(process)
+            finally:
+                await asyncio.to_thread(process.kill)
+            if (
+                fault
+                and failed_starts
+                and (failed_starts == _FAILED_STARTS or (self._screen.error and not self._served))
+            ):
+                raise SetupError(self._screen.failure(fault))
+            if fault:
+                self._screen.notice(f"restarting tritonserver, because {self._screen.error or fault}")
+                self._phase = Health("recovering", self._name, fault)
+
+    async def _until_ready(self, process: ServerProcess) -> str | None:
+        while not self._signals:
+            if fault := process.fault(loaded=False):
+                return fault
+            with contextlib.suppress(BulkheadError):
+                await self._client.health(1)
+                process.note_stubs()
+                self._phase, self._served = None, True
+                break
+            await asyncio.sleep(0.05)
+        return None
+
+    async def _watch(self, process: ServerProcess) -> str | None:
+        """Returns the fault that calls for a restart, or None for a signal."""
+        probing = asyncio.create_task(self._until_unanswered())
+        try:
+            while not self._signals:
+                if fault := process.fault(loaded=True):
+                    return fault
+                if probing.done():
+                    return probing.result()
+                await asyncio.sleep(0.25)
+            return None
+        finally:
+            probing.cancel()
+
+    async def _until_unanswered(self) -> str:
+        failures = 0
+        while True:
+            await asyncio.sleep(_PROBE_SECONDS / 2)
+            try:
+                await self._client.health(_PROBE_SECONDS)
+                failures = 0
+            except BulkheadError as error:
+                failures += 1
+                if failures == _UNANSWERED_PROBES:
+                    return str(error)
+
+    async def _drain(self, process: ServerProcess) -> None:
+        """Triton can wait out its whole timeout for requests that are long gone, so we count the open ones too."""
+        self._phase = Health("draining", self._name)
+        self._screen.notice("stopping once open streams have ended; a second signal stops at once")
+        process.terminate()
+        busy_at = time.monotonic()
+        while not process.ending and self._signals < 2 and time.monotonic() < busy_at + _UNLOAD_SECONDS:
+            if await asyncio.to_thread(self._has_open_requests):
+                busy_at = time.monotonic()
+            await asyncio.sleep(0.1)
+
+    def _has_open_requests(self) -> bool:
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with (
+            contextlib.suppress(OSError),
+            direct.open(f"http://{self._local}:{self._settings.metrics_port}/metrics", timeout=1) as page,
+        ):
+            return any(line.startswith(b"bulkhead_requests_") and float(line.split()[-1]) for line in page)
+        return False
+
+    def _arguments(self, repository: Path) -> list[str]:
+        settings = self._settings
+        ports = {"http": settings.http_port, "grpc": settings.grpc_port, "metrics": settings.metrics_port}
+        return [
+            f"--model-repository={repository}",
+            "--disable-auto-complete-config",
+            f"--exit-timeout-secs={_DRAIN_SECONDS}",
+            *(f"--{protocol}-address={self._address}" for protocol in ports),
+            *(f"--{protocol}-port={port}" for protocol, port in ports.items()),
+        ]
+
+    def _addresses(self) -> dict[str, str]:
+        settings = self._settings
+        return {
+            "gRPC": f"{self._address}:{settings.grpc_port}",
+            "HTTP": f"http://{self._address}:{settings.http_port}/v2/models/ensemble/generate",
+            "metrics": f"http://{self._address}:{settings.metrics_port}/metrics",
+            "health": f"http://{settings.hostname}:{settings.port}/health",
+        }

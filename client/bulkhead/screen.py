@@ -1,0 +1,84 @@
+"""What the launcher shows: progress, the backend's notices, and a summary. The rest of the log waits for a failure."""
+
+import re
+import time
+from collections import deque
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.table import Table
+
+from llm_python.contract.events import parse_event
+
+console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+
+# Triton's chatter and tables, and its complaints on a machine without a GPU.
+_NOISE = re.compile(
+    r"$|I\d{4} |\+-|\| (?!.*UNAVAILABLE)|Signal \(\d+\)|([WE]\d{4} |Error: ).*(CUDA|cuda|pinned|NVML|DCGM|GPU metrics)"
+)
+
+
+class Screen:
+    def __init__(self, verbose: bool = False) -> None:
+        self.error: str | None = None
+        self._verbose = verbose
+        self._recent: deque[str] = deque(maxlen=30)
+        self.summary: dict[str, str] = {}
+        self._serving = False
+        self._stage = ""
+        columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn())
+        self._progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+        self._task = self._progress.add_task("", total=None)
+
+    def progress(self, text: str) -> None:
+        stage, _, detail = text.partition(": ")
+        if stage != self._stage:
+            self._progress.remove_task(self._task)
+            self._task = self._progress.add_task(text, total=None)
+            if not console.is_terminal:
+                console.print(f"{stage}...")
+        self._stage = stage
+        self._progress.start()
+        if detail.endswith("%"):
+            self._progress.update(self._task, total=100, completed=int(detail[:-1]))
+        self._progress.update(self._task, description=text)
+
+    def notice(self, text: str) -> None:
+        console.print(f"{time.strftime('%H:%M:%S')} {text}")
+
+    def read(self, line: str) -> None:
+        """Takes a line of the backend's or of Triton's."""
+        match parse_event(line):
+            case ("progress", text):
+                self.progress(text)
+            case ("notice", text):
+                self.notice(text)
+            case ("error", text):
+                self.error = self.error or text
+            case ("summary", text):
+                name, _, value = text.partition(": ")
+                self.summary[name] = value
+            case _:
+                if not self._verbose and _NOISE.match(line):
+                    return
+                if self._verbose or self._serving:
+                    console.print(line)
+                else:
+                    self._recent.append(line)
+
+    def show_summary(self, more: dict[str, str]) -> None:
+        self.close()
+        table = Table.grid(padding=(0, 2))
+        table.add_column(style="bold")
+        for name, value in (self.summary | more).items():
+            table.add_row(name, value)
+        console.print(table, soft_wrap=False)
+        self._serving = True
+
+    def failure(self, otherwise: str) -> str:
+        """The cause of a failed start: the backend's own word, or else the end of the log."""
+        return self.error or "\n".join([otherwise, *self._recent])
+
+    def close(self) -> None:
+        if self._progress.live.is_started:
+            self._progress.live.stop()

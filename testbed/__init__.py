@@ -1,0 +1,1 @@
+"""What tests and benchmarks share: servers on free ports, tiny checkpoints, and kernels that fail on purpose."""

@@ -1,0 +1,20 @@
+import functools
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from llm_python.contract.settings import cache_folder
+from testbed.checkpoints import write_tiny
+
+# Kernels compiled here serve the servers that tests start, too.
+os.environ.setdefault("NUMBA_CACHE_DIR", str(cache_folder("kernels")))
+
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a family's tiny checkpoint, written once."""
+    return functools.cache(lambda family="llama": write_tiny(tmp_path_factory.mktemp(family), family))

@@ -1,0 +1,117 @@
+"""The engine against transformers."""
+
+import json
+import shutil
+
+import pytest
+import transformers
+
+from llm_python.contract.jobs import Job, Sampling
+from llm_python.models.families import FAMILIES
+from testbed.checkpoints import CONFIGS, Oracle, prose, write_tiny
+from testbed.engine import LocalEngine, engine
+
+SAMPLED = Sampling(seed=1, temperature=1.0, log_probs=True)
+PROMPTS = [[(7 * i + length) % 400 for i in range(length)] for length in (1, 33, 90)]
+
+
+def errors(runner, model_id, prompts=PROMPTS, tokens=12):
+    oracle, outputs = Oracle(model_id), runner.run([Job(prompt, tokens, SAMPLED) for prompt in prompts])
+    pairs = zip(prompts, outputs, strict=True)
+    return [oracle.errors(prompt, [t.id for t in output], [t.log_prob for t in output]) for prompt, output in pairs]
+
+
+def worst(runner, model_id):
+    return max(error.max() for error in errors(runner, model_id))
+
+
+def test_every_family_has_a_tiny_checkpoint():
+    assert CONFIGS.keys() == FAMILIES.keys()
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("family", CONFIGS)
+def test_a_tiny_checkpoint_agrees(tiny, family, ranks):
+    with engine(tiny(family), ranks, max_batch_prefill_tokens=50) as runner:
+        assert worst(runner, tiny(family)) < 1e-3
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+def test_the_reference_ops_agree(tiny, family):
+    assert (
+        worst(LocalEngine(tiny(family), disable_custom_kernels=True, max_batch_prefill_tokens=50), tiny(family)) < 1e-3
+    )
+
+
+def test_the_reference_ops_run_in_half_precision_as_on_a_gpu(tiny, monkeypatch):
+    for module in ("linear", "attention"):
+        monkeypatch.setattr(f"bulkhead_kernels.reference.{module}.activation_dtype", lambda weights, device: weights)
+    assert 1e-4 < worst(LocalEngine(tiny("qwen3"), disable_custom_kernels=True, dtype="float16"), tiny("qwen3")) < 0.05
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "linear", "factor": 4.0},
+        {"rope_type": "dynamic", "factor": 4.0},
+        {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 64},
+        {
+            "rope_type": "llama3",
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 64,
+        },
+        {
+            "rope_type": "longrope",
+            "short_factor": [1.5] * 6,
+            "long_factor": [4.0] * 6,
+            "factor": 8.0,
+            "original_max_position_embeddings": 256,
+        },
+    ],
+    ids=lambda rope: rope["rope_type"],
+)
+def test_rope_scalings_agree(tmp_path, rope):
+    folder = write_tiny(tmp_path, "llama", rope_parameters={"rope_theta": 10000.0, **rope})
+    assert worst(LocalEngine(folder), folder) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False, "hidden_act": "relu"}),
+        ("llama", {"shard_size": "50KB", "num_key_value_heads": 1, "vocab_size": 448}),
+        ("gpt2", {"scale_attn_weights": False, "n_inner": 33, "tie_word_embeddings": False}),
+    ],
+)
+def test_other_configs_and_sharded_files_agree(tmp_path, family, changes):
+    folder = write_tiny(tmp_path, family, **changes)
+    assert worst(LocalEngine(folder), folder) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("family", "damage"),
+    [
+        ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 1e9, "rope_theta": 1e4}}),
+        ("mistral", {"sliding_window": None}),
+        ("qwen2", {"sliding_window": 21}),
+    ],
+    ids=["no RoPE", "no window", "window off by one"],
+)
+def test_the_comparison_notices_a_missing_part(tiny, tmp_path, family, damage):
+    config = shutil.copytree(tiny(family), tmp_path / "damaged") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | damage))
+    assert worst(LocalEngine(config.parent), tiny(family)) > 0.02
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize(
+    "model_id", ["HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-160m", "openai-community/gpt2"]
+)
+def test_a_real_model_agrees(model_id, ranks):
+    with engine(model_id, ranks) as runner:
+        ids = transformers.AutoTokenizer.from_pretrained(model_id)(prose()[:3000]).input_ids
+        means = [float(error.mean()) for error in errors(runner, model_id, [ids[:8], ids[100:400]], tokens=32)]
+    print(f"mean error in log probability: {means}")
+    assert max(means) < 0.02
