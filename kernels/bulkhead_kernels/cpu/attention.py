@@ -9,6 +9,8 @@ For 16-bit weights, values are cached as float16, and keys as int16 with a scale
 components: as float16 they put pythia-160m's log probabilities off by 0.03, and this way by 0.002.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 from numba import prange
@@ -40,7 +42,8 @@ class Attention:
         self.constants = (layer.rope.numpy(), norms.numpy(), layer.eps, head_starts, group, layer.scale, layer.window)
 
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
-        return torch.from_numpy(_attention(qkv.numpy(), *self.cache, *batch.host, *self.constants, THREADS))
+        arguments: tuple[Any, ...] = (qkv.numpy(), *self.cache, *batch.host, *self.constants, THREADS)
+        return torch.from_numpy(_attention(*arguments))
 
 
 @routine
