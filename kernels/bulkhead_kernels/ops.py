@@ -16,13 +16,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from bulkhead_kernels.quantized import Quantized
+
 BLOCK_SIZE = 32
 """Tokens in one block of the KV cache."""
 
 REFERENCE = "bulkhead_kernels.reference"
 
 Indexes = NDArray[np.int64]
-ActivationKind = Literal["silu", "gelu", "gelu_tanh", "relu"]
+ActivationKind = Literal["silu", "gelu", "gelu_tanh", "relu", "tanh"]
 
 
 def activation_dtype(weights: torch.dtype, device: torch.device) -> torch.dtype:
@@ -56,10 +58,12 @@ class AttentionLayer:
     scale: float
     window: int  # a row sees this many positions, its own included
     rope: Tensor  # [positions, rotated dimensions] float32: cosines, then sines. Zero columns for no RoPE.
-    head_norms: Tensor | None  # [2, head_size]: RMS norm weights for queries and keys
+    head_norms: Tensor | None  # [2, head_size]: RMS norm weights for queries and keys; may be float32
     eps: float
     blocks: int
     dtype: torch.dtype  # of the weights
+    soft_cap: float = 0.0  # unless 0, a scaled score s becomes soft_cap * tanh(s / soft_cap)
+    alibi: Tensor | None = None  # [heads] float32: then a score loses its head's slope times the key's distance
 
     @property
     def heads(self) -> int:
@@ -83,11 +87,13 @@ class Draw:
 
 
 class Linear(Protocol):
+    weight_bytes: int
+
     def __call__(self, x: Tensor) -> Tensor:
         """x @ weight.T + bias."""
 
     def rows(self, ids: Tensor) -> Tensor:
-        """weight[ids], as activations, so that a tied embedding is stored once."""
+        """weight[ids], as activations, so that a tied embedding is stored once. Never asked of quantised weights."""
 
 
 class Norm(Protocol):
@@ -109,8 +115,8 @@ class Attention(Protocol):
 class Ops:
     """A module of kernels exports some or all of these names."""
 
-    Linear: Callable[[Tensor, Tensor | None], Linear]  # weight [out, in], bias [out]
-    Norm: Callable[[Tensor, Tensor | None, float, bool], Norm]  # weight, bias, eps, subtract the mean
+    Linear: Callable[[Tensor | Quantized, Tensor | None], Linear]  # weight [out, in], bias [out]
+    Norm: Callable[[Tensor, Tensor | None, float, bool], Norm]  # weight (may be float32), bias, eps, subtract the mean
     Attention: Callable[[AttentionLayer], Attention]
     activate: Callable[[Tensor, ActivationKind, bool], Tensor]  # when gated, f(first half) * second half
     sample: Callable[[Tensor, int, Draw], Tensor]  # see reference.sampling

@@ -13,6 +13,7 @@ _FUNCTIONS: dict[ActivationKind, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
+    "tanh": Tensor.tanh,
 }
 
 

@@ -36,14 +36,21 @@ class Attention:
             slots = table[seen // BLOCK_SIZE] * BLOCK_SIZE + seen % BLOCK_SIZE
             age = batch.positions[first:end, None] - seen
             k, v = (cache[slots][:, self.kv_of_head] for cache in (self.keys, self.values))
-            out[first:end] = functional.scaled_dot_product_attention(
-                q[None, first:end].transpose(1, 2),
-                k[None].transpose(1, 2),
-                v[None].transpose(1, 2),
-                attn_mask=(age >= 0) & (age < layer.window),
-                scale=layer.scale,
-            )[0].transpose(0, 1)
+            out[first:end] = self._attend(*(x.transpose(0, 1) for x in (q[first:end], k, v)), age).transpose(0, 1)
         return out.flatten(1)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, age: Tensor) -> Tensor:
+        """q, k and v are [heads, positions, head_size], and `age` is each key's distance from each query."""
+        layer = self.layer
+        visible = (age >= 0) & (age < layer.window)
+        if not layer.soft_cap and layer.alibi is None:
+            return functional.scaled_dot_product_attention(q[None], k[None], v[None], visible, scale=layer.scale)[0]
+        scores = q.float() @ k.float().mT * layer.scale
+        if layer.soft_cap:
+            scores = (scores / layer.soft_cap).tanh() * layer.soft_cap
+        if layer.alibi is not None:
+            scores -= layer.alibi[:, None, None] * age
+        return scores.masked_fill(~visible, -torch.inf).softmax(-1).to(v.dtype) @ v
 
     def _rotate(self, x: Tensor, norm: int, positions: Tensor) -> Tensor:
         layer = self.layer
