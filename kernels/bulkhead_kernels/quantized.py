@@ -49,7 +49,7 @@ class Quantized:
 
     def dequantized(self) -> Tensor:
         """float32 [out, columns]."""
-        groups = self.unpacked().float().unflatten(1, (-1, self.group_size))
+        groups: Tensor = self.unpacked().float().unflatten(1, (-1, self.group_size))
         groups -= MIDPOINTS[self.kind] if self.zeros is None else self.zeros[..., None]
         return groups.mul_(self.scales[..., None]).flatten(1)
 

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 from bulkhead_kernels import cpu, reference
 from bulkhead_kernels.ops import BLOCK_SIZE, AttentionLayer, Batch
+from bulkhead_kernels.quantized import random_quantized
 
 
 @pytest.fixture(autouse=True)
@@ -31,6 +32,24 @@ def test_linear_matches_its_twin_and_a_row_does_not_depend_on_the_batch(dtype, o
     assert torch.equal(linear.rows(ids), weight[ids].float())
 
 
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("int8", torch.bfloat16), ("int4", torch.float16), ("fp8", torch.float32)], ids=str
+)
+@pytest.mark.parametrize(
+    ("shape", "group_size", "zeros", "ordered"),
+    [((1, 16), 16, True, False), ((77, 96), 32, True, True), ((200, 1152), 576, False, False)],
+)
+def test_a_quantized_product_matches_its_twin_in_any_batch(kind, dtype, shape, group_size, zeros, ordered):
+    weight = random_quantized(kind, shape, group_size, zeros and kind != "fp8", ordered, dtype, "cpu")
+    bias, x = torch.randn(shape[0]), torch.randn(131, shape[1])
+    x[0], x[1], x[2, 3] = 0, 1, torch.nan  # a row of equal values gives the largest integer sums
+    linear = cpu.Linear(weight, bias)
+    whole = linear(x)
+    assert_close(whole, reference.Linear(weight, bias)(x), atol=3e-4, rtol=1e-5, equal_nan=True)
+    for rows in range(1, 19):
+        assert torch.equal(linear(x[-rows:]), whole[-rows:])
+
+
 @pytest.mark.parametrize("centered", [False, True])
 @pytest.mark.parametrize("shape", [(1, 7), (3, 64), (300, 100)])
 def test_norm_matches_its_twin(centered, shape):
@@ -42,7 +61,7 @@ def test_norm_matches_its_twin(centered, shape):
         assert torch.equal(ours, theirs)
 
 
-@pytest.mark.parametrize("kind", ["silu", "gelu", "gelu_tanh", "relu"])
+@pytest.mark.parametrize("kind", ["silu", "gelu", "gelu_tanh", "relu", "tanh"])
 @pytest.mark.parametrize("gated", [False, True])
 def test_activation_matches_its_twin_far_from_zero_too(kind, gated):
     x = torch.randn(200, 86) * 4
@@ -67,15 +86,17 @@ def attend(ops, layer, qkv, chunks):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.bfloat16, 3e-3)], ids=str)
 @pytest.mark.parametrize(
-    ("head_starts", "size", "rotated", "window", "normed"),
+    ("head_starts", "size", "rotated", "window", "extra"),
     [
-        ((0, 3, 6), 64, 64, 128, False),
-        ((0, 1, 4), 24, 6, 37, True),
-        ((0, 1), 80, 0, 1, False),
-        ((0, 40), 8, 8, 64, False),
+        ((0, 3, 6), 64, 64, 128, None),
+        ((0, 1, 4), 24, 6, 37, "head_norms"),
+        ((0, 1), 80, 0, 1, None),
+        ((0, 40), 8, 8, 64, None),
+        ((0, 2, 3), 32, 32, 50, "soft_cap"),
+        ((0, 2, 3), 32, 0, 128, "alibi"),
     ],
 )
-def test_attention_matches_its_twin_however_it_is_chunked(dtype, tolerance, head_starts, size, rotated, window, normed):
+def test_attention_matches_its_twin_however_it_is_chunked(dtype, tolerance, head_starts, size, rotated, window, extra):
     angles = torch.randn(128, rotated // 2)
     layer = AttentionLayer(
         head_starts=head_starts,
@@ -83,7 +104,9 @@ def test_attention_matches_its_twin_however_it_is_chunked(dtype, tolerance, head
         scale=size**-0.5,
         window=window,
         rope=torch.cat([angles.cos(), angles.sin()], dim=1),
-        head_norms=torch.randn(2, size) if normed else None,
+        head_norms=torch.randn(2, size) if extra == "head_norms" else None,
+        soft_cap=1.5 if extra == "soft_cap" else 0.0,
+        alibi=torch.tensor([0.5, 0.1, 0.01]) if extra == "alibi" else None,
         eps=1e-6,
         blocks=8,
         dtype=dtype,
@@ -107,7 +130,7 @@ def test_log_probs_match_their_twin_and_never_list_padding(top):
 def test_narrower_processors_pass_too(features):
     if features and torch.backends.cpu.get_cpu_capability() != "AVX512":
         pytest.skip("this is no wider a processor")
-    chosen = "(linear and float16 and not bfloat16) or (attention and bfloat16)"
+    chosen = "(linear and float16 and not bfloat16) or (attention and bfloat16) or (quantized and 32-True)"
     environment = os.environ | {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features}
     run = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", __file__, "-k", chosen], env=environment, capture_output=True, text=True

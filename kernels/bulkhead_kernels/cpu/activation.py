@@ -9,11 +9,11 @@ from torch import Tensor
 
 from bulkhead_kernels.cpu.host import Array, kernel, routine, signed, threads_for
 from bulkhead_kernels.cpu.pointer import at
-from bulkhead_kernels.cpu.vector import LANES, Vector, exp, fma, if_at_least, load, store
+from bulkhead_kernels.cpu.vector import LANES, Vector, exp, fma, if_at_least, load, store, tanh
 from bulkhead_kernels.ops import ActivationKind
 
 _CODES = {kind: code for code, kind in enumerate(get_args(ActivationKind))}
-_SILU, _GELU, _GELU_TANH = _CODES["silu"], _CODES["gelu"], _CODES["gelu_tanh"]
+_SILU, _GELU, _GELU_TANH, _TANH = (_CODES[kind] for kind in ("silu", "gelu", "gelu_tanh", "tanh"))
 
 
 def activate(x: Tensor, kind: ActivationKind, gated: bool) -> Tensor:
@@ -43,6 +43,8 @@ def _activate_row(row: int, out: Array, x: Array, code: int, gated: bool) -> Non
             value *= _normal_cdf(value)
         elif code == _GELU_TANH:
             value /= 1.0 + exp(fma(value * value, 0.044715, 1.0) * value * -1.5957691216057308)
+        elif code == _TANH:
+            value = tanh(value)
         else:
             value = if_at_least(0.0, value, 0.0, value)
         if gated:

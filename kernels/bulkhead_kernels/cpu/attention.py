@@ -20,7 +20,7 @@ from bulkhead_kernels.cpu.host import THREADS, Array, kernel, routine, signed, s
 from bulkhead_kernels.cpu.pointer import at, take_next
 from bulkhead_kernels.cpu.rope import Cache, rotate_and_cache
 from bulkhead_kernels.cpu.tile import PANEL, multiply
-from bulkhead_kernels.cpu.vector import LANES, exponentiate, load, peak_of, store
+from bulkhead_kernels.cpu.vector import LANES, exponentiate, load, peak_of, store, tanh
 from bulkhead_kernels.ops import BLOCK_SIZE, AttentionLayer, Batch
 
 _TASK_ROWS = 36
@@ -39,7 +39,10 @@ class Attention:
         norms = torch.empty(0, size) if layer.head_norms is None else layer.head_norms.float()
         head_starts = np.array(layer.head_starts)
         group = int(np.diff(head_starts).max())
-        self.constants = (layer.rope.numpy(), norms.numpy(), layer.eps, head_starts, group, layer.scale, layer.window)
+        # Both are applied to scores that have yet to be scaled.
+        cap, slopes = layer.soft_cap / layer.scale, torch.empty(0) if layer.alibi is None else layer.alibi / layer.scale
+        scoring = (layer.scale, layer.window, cap, slopes.numpy())
+        self.constants = (layer.rope.numpy(), norms.numpy(), layer.eps, head_starts, group, *scoring)
 
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
         arguments: tuple[Any, ...] = (qkv.numpy(), *self.cache, *batch.host, *self.constants, THREADS)
@@ -67,6 +70,8 @@ def _attend(
     task: tuple[int, int, int, int, int, int],
     scale: float,
     window: int,
+    cap: float,
+    slopes: Array,
 ) -> None:
     first_row, tokens, position, kv, first_head, group = task
     keys, key_scales, values = cache
@@ -109,6 +114,12 @@ def _attend(
     for row in range(rows):
         line = at(scores, row * stride)
         seen = position + row // group + 1 - origin
+        for i in range(0, seen if cap else 0, LANES):
+            store(line, i, seen, tanh(load(line, i, seen, 0.0) * (1 / cap)) * cap)
+        if len(slopes):
+            slope = slopes[first_head + row % group]
+            for i in range(seen):
+                line[i] -= slope * np.float32(seen - 1 - i)
         for i in range(seen - window):
             line[i] = -np.inf
         for i in range(seen, stride - LANES):
@@ -152,6 +163,8 @@ def _attention(
     group: int,
     scale: float,
     window: int,
+    cap: float,
+    slopes: Array,
     threads: int,
 ) -> Array:
     if len(qkv) < 8:
@@ -173,6 +186,7 @@ def _attention(
             index, kv = len(tasks) - 1 - number // kv_heads, number % kv_heads  # the longest first
             first, end = tasks[index, 1], tasks[index, 2]
             task = (first, end - first, positions[first], kv, head_starts[kv], head_starts[kv + 1] - head_starts[kv])
-            _attend(out, qkv, (keys, key_scales, values), block_tables[tasks[index, 0]], task, scale, window)
+            table = block_tables[tasks[index, 0]]
+            _attend(out, qkv, (keys, key_scales, values), table, task, scale, window, cap, slopes)
             number = take_next(taken)
     return out

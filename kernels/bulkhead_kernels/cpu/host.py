@@ -26,7 +26,11 @@ _AVX512 = "+avx512f" in _FEATURES.split(",")
 NATIVE_LANES = 16 if _AVX512 else 8 if "+avx" in _FEATURES.split(",") else 4
 REGISTERS = 32 if _AVX512 or _ARM else 16
 HAS_FLOAT16 = _ARM or "+f16c" in _FEATURES.split(",")
-_STAND_INS = {torch.bfloat16: "uint16", torch.float16: "S2", torch.float32: "float32", torch.int16: "int16"}
+_PAIR_PRODUCTS = {16: ("avx512bw", "avx512.pmaddw.d.512"), 8: ("avx2", "avx2.pmadd.wd"), 4: ("sse2", "sse2.pmadd.wd")}
+_NEEDED, _INSTRUCTION = _PAIR_PRODUCTS[NATIVE_LANES]
+PAIR_PRODUCT = f"llvm.x86.{_INSTRUCTION}" if f"+{_NEEDED}" in _FEATURES.split(",") else None
+"""The instruction that multiplies int16 lanes and adds neighbours, if there is one."""
+_STAND_INS = {torch.bfloat16: "uint16", torch.float16: "S2"}
 THREADS: int = numba.config.NUMBA_NUM_THREADS
 
 # Numba notices a change only in a kernel's own file, not in what the kernel calls, so all of them name the cache.
@@ -67,7 +71,8 @@ def storage(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[torch.Tensor, A
     size = math.prod(shape) * dtype.itemsize
     raw = np.empty(size + 64, np.uint8)
     aligned = raw[-raw.ctypes.data % 64 :][:size]
-    return torch.from_numpy(aligned).view(dtype).view(shape), aligned.view(_STAND_INS[dtype]).reshape(shape)
+    stand_in = _STAND_INS.get(dtype, str(dtype).removeprefix("torch."))
+    return torch.from_numpy(aligned).view(dtype).view(shape), aligned.view(stand_in).reshape(shape)
 
 
 def floats(tensor: torch.Tensor | None, size: int) -> Array:

@@ -5,9 +5,11 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from bulkhead_kernels.cpu.host import THREADS, Array, floats, kernel, routine, signed, storage
+from bulkhead_kernels.cpu.host import THREADS, Array, floats, kernel, routine, signed
 from bulkhead_kernels.cpu.pointer import at, read
-from bulkhead_kernels.cpu.tile import PANEL, TILE_ROWS, multiply
+from bulkhead_kernels.cpu.quantized import QuantizedPanels
+from bulkhead_kernels.cpu.tile import PANEL, TILE_ROWS, multiply, pack_panels
+from bulkhead_kernels.quantized import Quantized
 
 # A block of x this size stays in the second-level cache while the panels stream past it.
 _BLOCK_ROWS = 120
@@ -15,21 +17,21 @@ _BLOCK_DEPTH = 1024
 
 
 class Linear:
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self.width, depth = weight.shape
-        whole, rest = divmod(self.width, PANEL)
-        packed, self.panels = storage((whole + (rest > 0), depth, PANEL), weight.dtype)
-        packed[:whole] = weight[: whole * PANEL].unflatten(0, (whole, PANEL)).transpose(1, 2)
-        if rest:
-            packed[whole] = 0
-            packed[whole, :, :rest] = weight[whole * PANEL :].T
-        self.bias = floats(bias, len(packed) * PANEL)
+    def __init__(self, weight: Tensor | Quantized, bias: Tensor | None) -> None:
+        self.width = len(weight.codes if isinstance(weight, Quantized) else weight)
+        self.panels = QuantizedPanels(weight) if isinstance(weight, Quantized) else pack_panels(weight)
+        self.weight_bytes = self.panels.nbytes
+        self.bias = floats(bias, -(-self.width // PANEL) * PANEL)
 
     def __call__(self, x: Tensor) -> Tensor:
-        out = _linear(x.numpy(), self.panels, self.bias, THREADS)
+        if isinstance(self.panels, QuantizedPanels):
+            out = self.panels.multiply(x.numpy(), self.bias)
+        else:
+            out = _linear(x.numpy(), self.panels, self.bias, THREADS)
         return torch.from_numpy(np.ascontiguousarray(out[:, : self.width]) if self.width % PANEL else out)
 
     def rows(self, ids: Tensor) -> Tensor:
+        assert not isinstance(self.panels, QuantizedPanels)
         return torch.from_numpy(_unpack_rows(self.panels, ids.numpy()))
 
 

@@ -5,23 +5,11 @@ import numpy as np
 from bulkhead_kernels.cpu.host import Array, routine
 from bulkhead_kernels.cpu.norm import inverse_deviation
 from bulkhead_kernels.cpu.pointer import Pointer, at, write
-from bulkhead_kernels.cpu.vector import LANES, if_at_least, lane_max, lane_sum, load, splat, store
+from bulkhead_kernels.cpu.vector import LANES, largest_magnitude, load, store
 from bulkhead_kernels.ops import BLOCK_SIZE
 
 Cache = tuple[Array, Array, Array]
 """Keys, their scales, and values, laid out as `attention` says."""
-
-
-@routine
-def _largest_magnitude(x: Pointer, size: int) -> np.float32:
-    """NaN unless all are finite."""
-    largest, zero = splat(0.0), splat(0.0)
-    for i in range(0, size, LANES):
-        value = load(x, i, size, 0.0)
-        magnitude = if_at_least(value, 0.0, value, 0.0 - value)
-        largest = if_at_least(magnitude, largest, magnitude, largest)
-        zero += value * 0.0
-    return np.float32(lane_max(largest) + lane_sum(zero))
 
 
 @routine
@@ -58,7 +46,7 @@ def rotate_and_cache(
         key, value = at(first, (heads + kv) * size), at(first, (heads + kv_heads + kv) * size)
         key_column = at(keys, page * size * BLOCK_SIZE + offset)
         value_row = at(values, (page * BLOCK_SIZE + offset) * values.shape[3])
-        unit = _largest_magnitude(key, size) / np.float32(32766) + np.float32(1e-30)
+        unit = largest_magnitude(key, size) / np.float32(32766) + np.float32(1e-30)
         key_scales[block, kv, offset] = unit
         inverse = np.float32(1) / unit
         for i in range(size):

@@ -4,13 +4,15 @@ The right-hand matrix is read in panels of PANEL columns. A tile of outputs stay
 panel, so every output is a single chain of multiply-adds in index order, whichever tile computes it.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from torch import Tensor
 
-from bulkhead_kernels.cpu.host import NATIVE_LANES, REGISTERS, routine
+from bulkhead_kernels.cpu.host import NATIVE_LANES, REGISTERS, Array, routine, storage
 from bulkhead_kernels.cpu.pointer import FLOAT, INT32, Pointer, at, emit_read, intrinsic
 from bulkhead_kernels.cpu.vector import emit_fma, emit_splat
 
@@ -27,7 +29,37 @@ Matrix = tuple[Pointer, int]
 Shape = tuple[int, int, int]
 
 
-def _no_unrolling(module: Any) -> Any:
+def pack_panels(matrix: Tensor) -> Array:
+    """[out, depth] as [panels, depth, PANEL], with zeros past the last output."""
+    whole, rest = divmod(len(matrix), PANEL)
+    packed, panels = storage((whole + (rest > 0), matrix.shape[1], PANEL), matrix.dtype)
+    packed[:whole] = matrix[: whole * PANEL].unflatten(0, (whole, PANEL)).transpose(1, 2)
+    if rest:
+        packed[whole] = 0
+        packed[whole, :, :rest] = matrix[whole * PANEL :].T
+    return panels
+
+
+def emit_prefetch(builder: Any, address: Any) -> None:
+    function_type = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, INT32, INT32, INT32])
+    prefetch = cgutils.get_or_insert_function(builder.module, function_type, "llvm.prefetch.p0")
+    builder.call(prefetch, [builder.bitcast(address, cgutils.voidptr_t), INT32(0), INT32(2), INT32(1)])
+
+
+def emit_shapes(builder: Any, chosen: Any, shapes: list[tuple[int, int]], emit: Callable[[int, int], None]) -> None:
+    """Emits a tile of each shape, and runs that of shapes[chosen]."""
+    done = builder.append_basic_block()
+    switch = builder.switch(chosen, done)
+    for number, shape in enumerate(shapes):
+        case = builder.append_basic_block()
+        switch.add_case(number, case)
+        builder.position_at_end(case)
+        emit(*shape)
+        builder.branch(done)
+    builder.position_at_end(done)
+
+
+def no_unrolling(module: Any) -> Any:
     """Unrolled, some tiles run out of registers and take twice as long."""
     hints = ir.MDValue(module, [], str(len(module.metadata)))
     hints.operands = (hints, module.add_metadata(["llvm.loop.unroll.disable"]))
@@ -38,8 +70,6 @@ def _emit_tile(builder: Any, rows: int, panels: int, dtype: Any, args: Any) -> N
     out, start, x, w = (cgutils.unpack_tuple(builder, matrix) for matrix in args[:4])
     panel_stride, depth, ahead = args[4:]
     index = cgutils.intp_t
-    prefetch_type = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, INT32, INT32, INT32])
-    prefetch = cgutils.get_or_insert_function(builder.module, prefetch_type, "llvm.prefetch.p0")
 
     def element(matrix: Any, row: Any, column: Any) -> Any:
         return builder.gep(matrix[0], [builder.add(builder.mul(row, matrix[1]), column)])
@@ -53,8 +83,7 @@ def _emit_tile(builder: Any, rows: int, panels: int, dtype: Any, args: Any) -> N
         weights = []
         for panel in range(panels):
             line = element(w, loop.index, builder.mul(index(panel), panel_stride))
-            wanted = builder.bitcast(builder.gep(line, [ahead]), cgutils.voidptr_t)
-            builder.call(prefetch, [wanted, INT32(0), INT32(2), INT32(1)])
+            emit_prefetch(builder, builder.gep(line, [ahead]))
             weights += [
                 emit_read(builder, builder.gep(line, [index(i)]), dtype, NATIVE_LANES) for i in (0, NATIVE_LANES)
             ]
@@ -64,7 +93,7 @@ def _emit_tile(builder: Any, rows: int, panels: int, dtype: Any, args: Any) -> N
                 total = sums[row, vector]
                 builder.store(emit_fma(builder, value, weight, builder.load(total)), total)
         body = builder.block
-    body.terminator.set_metadata("llvm.loop", _no_unrolling(builder.module))
+    body.terminator.set_metadata("llvm.loop", no_unrolling(builder.module))
     for cell in cells:
         builder.store(builder.load(sums[cell]), outputs(out, *cell), align=4)
 
@@ -74,15 +103,9 @@ def _tile(_: Any, shape: Any, out: Any, start: Any, x: Any, w: Any, panel_stride
     """Runs the unrolled tile of _SHAPES[shape]."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        done = builder.append_basic_block()
-        switch = builder.switch(args[0], done)
-        for number, (rows, panels) in enumerate(_SHAPES):
-            case = builder.append_basic_block()
-            switch.add_case(number, case)
-            builder.position_at_end(case)
-            _emit_tile(builder, rows, panels, w[0].dtype, args[1:])
-            builder.branch(done)
-        builder.position_at_end(done)
+        emit_shapes(
+            builder, args[0], _SHAPES, lambda rows, panels: _emit_tile(builder, rows, panels, w[0].dtype, args[1:])
+        )
 
     return types.void(types.intp, out, start, x, w, types.intp, types.intp, types.intp), emit
 

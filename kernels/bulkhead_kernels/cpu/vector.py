@@ -163,6 +163,23 @@ def exp(x: Vector) -> Vector:
 
 
 @routine
+def tanh(x: Vector) -> Vector:
+    return 1.0 - 2.0 / (exp(x + x) + 1.0)
+
+
+@routine
+def largest_magnitude(x: Pointer, size: int) -> np.float32:
+    """NaN unless all are finite."""
+    largest, zero = splat(0.0), splat(0.0)
+    for i in range(0, size, LANES):
+        value = load(x, i, size, 0.0)
+        magnitude = if_at_least(value, 0.0, value, 0.0 - value)
+        largest = if_at_least(magnitude, largest, magnitude, largest)
+        zero += value * 0.0
+    return np.float32(lane_max(largest) + lane_sum(zero))
+
+
+@routine
 def peak_of(values: Pointer, count: int) -> float:
     """The largest value; NaN if there is any."""
     peak, invalid = splat(-np.inf), splat(0.0)

@@ -35,8 +35,8 @@ class Attention:
             seen = torch.arange(oldest, int(positions[end - 1]) + 1, device=q.device)
             slots = table[seen // BLOCK_SIZE] * BLOCK_SIZE + seen % BLOCK_SIZE
             age = batch.positions[first:end, None] - seen
-            k, v = (cache[slots][:, self.kv_of_head] for cache in (self.keys, self.values))
-            out[first:end] = self._attend(*(x.transpose(0, 1) for x in (q[first:end], k, v)), age).transpose(0, 1)
+            k, v = (cache[slots][:, self.kv_of_head].transpose(0, 1) for cache in (self.keys, self.values))
+            out[first:end] = self._attend(q[first:end].transpose(0, 1), k, v, age).transpose(0, 1)
         return out.flatten(1)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, age: Tensor) -> Tensor:

@@ -1,0 +1,122 @@
+"""A tile of outputs over one slice of quantised weights: at most SLICE columns, all of one group.
+
+Integer weights are multiplied by int16 activations, two columns in each 32-bit lane, and summed exactly. FP8 weights
+are widened to float32 and summed in index order. Either way an output does not depend on which tile computes it.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from bulkhead_kernels.cpu.host import HAS_FLOAT16, NATIVE_LANES, PAIR_PRODUCT, REGISTERS
+from bulkhead_kernels.cpu.pointer import FLOAT, INT32, emit_read, intrinsic
+from bulkhead_kernels.cpu.tile import PANEL, emit_prefetch, emit_shapes, no_unrolling
+from bulkhead_kernels.cpu.vector import emit_fma, emit_splat
+
+SLICE = 256
+"""255 * 32767 * SLICE fits in 32 bits."""
+
+ROWS = REGISTERS // 4
+WIDE_ROWS = 2
+STAND_INS = {"int8": "int32", "int4": "uint32", "fp8": "uint8"}
+"""The dtype of the packed codes tells the tile their kind."""
+
+_SHAPES = [(rows, 1) for rows in range(1, ROWS + 1)] + [(rows, 2) for rows in range(1, WIDE_ROWS + 1)]
+_AHEAD = 4096
+_FLOATS, _WORDS, _SHORTS, _BYTES = (
+    ir.VectorType(element, NATIVE_LANES) for element in (FLOAT, INT32, ir.IntType(16), ir.IntType(8))
+)
+_PAIRS = ir.VectorType(ir.IntType(16), 2 * NATIVE_LANES)
+_index = cgutils.intp_t
+
+
+def _load(builder: Any, address: Any, kind: Any) -> Any:
+    return builder.load(builder.bitcast(address, kind.as_pointer()), align=1)
+
+
+def _add_pair_products(builder: Any, a: Any, b: Any, total: Any) -> Any:
+    """Each lane of a and b holds two int16."""
+    if PAIR_PRODUCT:
+        function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(_WORDS, [_PAIRS] * 2), PAIR_PRODUCT)
+        return builder.add(total, builder.call(function, [builder.bitcast(a, _PAIRS), builder.bitcast(b, _PAIRS)]))
+    half = ir.Constant(_WORDS, 16)
+    low = builder.mul(*(builder.ashr(builder.shl(x, half), half) for x in (a, b)))
+    return builder.add(total, builder.add(low, builder.mul(*(builder.ashr(x, half) for x in (a, b)))))
+
+
+def _widen_fp8(builder: Any, codes: Any) -> Any:
+    """A 256th of their values: the bits are moved to where a wider float has them, under its larger exponent bias."""
+    if HAS_FLOAT16:
+        bits = builder.shl(builder.sext(codes, _SHORTS), ir.Constant(_SHORTS, 7))
+        halves = builder.and_(bits, ir.Constant(_SHORTS, ~0x4000))
+        return builder.fpext(builder.bitcast(halves, ir.VectorType(ir.HalfType(), NATIVE_LANES)), _FLOATS)
+    bits = builder.shl(builder.sext(codes, _WORDS), ir.Constant(_WORDS, 20))
+    floats = builder.bitcast(builder.and_(bits, ir.Constant(_WORDS, ~0x78000000)), _FLOATS)
+    return builder.fmul(floats, ir.Constant(_FLOATS, 2.0**112))
+
+
+def _emit_tile(builder: Any, rows: int, panels: int, dtypes: tuple[Any, Any], args: Any) -> None:
+    out, x, measures, codes, scales, zeros = (cgutils.unpack_tuple(builder, matrix) for matrix in args[:6])
+    fp8, bits = dtypes[0] == types.uint8, 4 if dtypes[0] == types.uint32 else 8
+    columns = 1 if fp8 else 32 // bits  # in one element of the codes
+
+    def element(matrix: Any, row: int, column: Any) -> Any:
+        return builder.gep(matrix[0], [builder.add(builder.mul(_index(row), matrix[1]), column)])
+
+    def of_vector(matrix: Any, vector: int, offset: Any = _index(0)) -> Any:  # noqa: B008
+        return element(matrix, vector // 2, builder.add(offset, _index(vector % 2 * NATIVE_LANES)))
+
+    vectors = range(2 * panels)
+    nothing = ir.Constant(_FLOATS if fp8 else _WORDS, None)
+    sums = {(row, vector): cgutils.alloca_once_value(builder, nothing) for row in range(rows) for vector in vectors}
+    with cgutils.for_range(builder, builder.udiv(args[6], _index(columns))) as loop:
+        lines = [of_vector(codes, vector, builder.mul(loop.index, _index(PANEL))) for vector in vectors]
+        for line in lines[:: 1 if NATIVE_LANES == 16 and not fp8 else 2]:
+            emit_prefetch(builder, builder.gep(line, [_index(_AHEAD if fp8 else _AHEAD // 4)]))
+        for field in range(1 if fp8 else columns // 2):
+            if fp8:
+                weights = [_widen_fp8(builder, _load(builder, line, _BYTES)) for line in lines]
+            else:
+                shift, mask = ir.Constant(_WORDS, field * bits), ir.Constant(_WORDS, (2**bits - 1) * 0x10001)
+                weights = [builder.and_(builder.lshr(_load(builder, line, _WORDS), shift), mask) for line in lines]
+            column = builder.add(builder.mul(loop.index, _index(columns)), _index(2 * field))
+            for row in range(rows):
+                scalar = _load(builder, element(x, row, column), FLOAT if fp8 else INT32)
+                value, add = emit_splat(builder, scalar, NATIVE_LANES), emit_fma if fp8 else _add_pair_products
+                for vector, weight in enumerate(weights):
+                    builder.store(add(builder, value, weight, builder.load(sums[row, vector])), sums[row, vector])
+        body = builder.block
+    body.terminator.set_metadata("llvm.loop", no_unrolling(builder.module))
+
+    for vector in vectors:
+        scale = emit_read(builder, of_vector(scales, vector), dtypes[1], NATIVE_LANES)
+        zero = builder.uitofp(_load(builder, of_vector(zeros, vector), _BYTES), _FLOATS)
+        for row in range(rows):
+            unit, minus_sum = (
+                emit_splat(builder, builder.load(element(measures, row, _index(i))), NATIVE_LANES) for i in (0, 1)
+            )
+            total = builder.load(sums[row, vector])
+            if fp8:
+                total = builder.fmul(total, ir.Constant(_FLOATS, 256.0))
+            else:
+                total = emit_fma(builder, zero, minus_sum, builder.sitofp(total, _FLOATS))
+            target = builder.bitcast(element(out, row, _index(vector * NATIVE_LANES)), _FLOATS.as_pointer())
+            result = emit_fma(builder, total, builder.fmul(scale, unit), builder.load(target, align=4))
+            builder.store(result, target, align=4)
+
+
+@intrinsic
+def add_slice(_: Any, shape: Any, out: Any, x: Any, measures: Any, codes: Any, scales: Any, zeros: Any, n: Any) -> Any:
+    """Adds to `out` the product over n columns. `shape` is the number of rows less one, plus ROWS for two panels.
+
+    The matrices are as in `tile`; those of the weights give the distance between panels. For each row, `measures`
+    holds what 1 in x stands for, and the negated sum of x over the slice.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        dtypes = (codes[0].dtype, scales[0].dtype)
+        emit_shapes(builder, args[0], _SHAPES, lambda rows, panels: _emit_tile(builder, rows, panels, dtypes, args[1:]))
+
+    return types.void(types.intp, out, x, measures, codes, scales, zeros, types.intp), emit
