@@ -12,8 +12,6 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from testbed.server import ROOT
-
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{% if m.role == 'tool' %}{{ raise_exception('no tools') }}{% endif %}\n"
     "[{{ m.role }}] {% generation %}{{ m.content }}{% endgeneration %}{{ eos_token }}{% endfor %}\n"
@@ -23,6 +21,7 @@ VOCABULARY = 401
 
 _GROUPED = {"num_attention_heads": 6, "num_key_value_heads": 2, "hidden_size": 72, "intermediate_size": 100}
 _SOME_SLIDING = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
+_GEMMA = {**_GROUPED, "sliding_window": 20, "head_dim": 16, "query_pre_attn_scalar": 10}
 CONFIGS: dict[str, dict[str, Any]] = {
     "llama": {**_GROUPED, "attention_bias": True, "mlp_bias": True},
     "mistral": {**_GROUPED, "sliding_window": 20, "head_dim": 16},
@@ -30,12 +29,26 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "qwen3": {**_GROUPED, **_SOME_SLIDING, "head_dim": 40},
     "gpt_neox": {"num_attention_heads": 5, "hidden_size": 80, "intermediate_size": 100},
     "gpt2": {"n_head": 5, "n_embd": 60, "scale_attn_by_inverse_layer_idx": True},
+    "gpt_bigcode": {"n_head": 5, "n_embd": 60},
+    "gptj": {"n_head": 5, "n_embd": 80, "rotary_dim": 10},
+    "bloom": {"n_head": 6, "hidden_size": 72},
+    "starcoder2": {**_GROUPED, "sliding_window": 20},
+    "phi3": {**_GROUPED, "sliding_window": 20},
+    "gemma2": {**_GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3_text": {
+        **_GEMMA,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+            "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e4},
+        },
+    },
 }
 
 
 def prose() -> str:
     """Natural text that every checkout has."""
-    return " ".join((ROOT / "LICENSE").read_text().split())
+    return " ".join((Path(__file__).parent.parent / "LICENSE").read_text().split())
 
 
 def sentencepiece_tokenizer() -> Any:
@@ -55,12 +68,19 @@ def sentencepiece_tokenizer() -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=plain, **names)
 
 
-def write_tiny(folder: Path, family: str, shard_size: str = "1GB", **changes: Any) -> Path:
+def tiny_config(family: str, **changes: Any) -> Any:
     values = {"vocab_size": VOCABULARY, "num_hidden_layers": 2, "max_position_embeddings": 2048}
     values |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
-    config = transformers.AutoConfig.for_model(family, initializer_range=0.2, **values | CONFIGS[family] | changes)
+    return transformers.AutoConfig.for_model(family, initializer_range=0.2, **values | CONFIGS[family] | changes)
+
+
+def write_tiny(folder: Path, family: str, shard_size: str = "1GB", **changes: Any) -> Path:
+    return write_random(folder, transformers.AutoModelForCausalLM, tiny_config(family, **changes), shard_size)
+
+
+def write_random(folder: Path, auto_class: Any, config: Any, shard_size: str = "1GB") -> Path:
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model = auto_class.from_config(config, dtype=torch.float32)
     for parameter in model.parameters():
         if parameter.dim() == 1:
             parameter.data += 0.3 * torch.randn_like(parameter)

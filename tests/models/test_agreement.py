@@ -4,11 +4,12 @@ import json
 import shutil
 
 import pytest
+import torch
 import transformers
 
 from llm_python.contract.jobs import Job, Sampling
 from llm_python.models.families import FAMILIES
-from testbed.checkpoints import CONFIGS, Oracle, prose, write_tiny
+from testbed.checkpoints import CONFIGS, Oracle, prose, tiny_config, write_random, write_tiny
 from testbed.engine import LocalEngine, engine
 
 SAMPLED = Sampling(seed=1, temperature=1.0, log_probs=True)
@@ -83,6 +84,8 @@ def test_rope_scalings_agree(tmp_path, rope):
         ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False, "hidden_act": "relu"}),
         ("llama", {"shard_size": "50KB", "num_key_value_heads": 1, "vocab_size": 448}),
         ("gpt2", {"scale_attn_weights": False, "n_inner": 33, "tie_word_embeddings": False}),
+        ("gpt_bigcode", {"multi_query": False}),
+        ("phi3", {"partial_rotary_factor": 0.5, "tie_word_embeddings": True}),
     ],
 )
 def test_other_configs_and_sharded_files_agree(tmp_path, family, changes):
@@ -96,13 +99,29 @@ def test_other_configs_and_sharded_files_agree(tmp_path, family, changes):
         ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 1e9, "rope_theta": 1e4}}),
         ("mistral", {"sliding_window": None}),
         ("qwen2", {"sliding_window": 21}),
+        ("gemma2", {"attn_logit_softcapping": None}),
+        ("gemma2", {"final_logit_softcapping": None}),
+        ("gemma3_text", {"layer_types": ["sliding_attention"] * 2}),
+        ("gptj", {"rotary_dim": 8}),
     ],
-    ids=["no RoPE", "no window", "window off by one"],
+    ids=["no RoPE", "no window", "window off by one", "no score cap", "no logit cap", "one kind of layer", "less RoPE"],
 )
 def test_the_comparison_notices_a_missing_part(tiny, tmp_path, family, damage):
     config = shutil.copytree(tiny(family), tmp_path / "damaged") / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | damage))
     assert worst(LocalEngine(config.parent), tiny(family)) > 0.02
+
+
+def test_the_comparison_notices_missing_alibi(tiny, monkeypatch):
+    monkeypatch.setattr("llm_python.models.loading._alibi_slopes", torch.zeros)
+    assert worst(LocalEngine(tiny("bloom")), tiny("bloom")) > 0.02
+
+
+def test_the_language_model_of_gemma_3_with_a_vision_tower_agrees(tmp_path):
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(text_config=tiny_config("gemma3_text"), vision_config=tower)
+    folder = write_random(tmp_path, transformers.AutoModelForImageTextToText, config)
+    assert worst(LocalEngine(folder), folder) < 1e-3
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])

@@ -1,6 +1,7 @@
 """Model folders as people have them: equal to transformers, or refused with the cause."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -51,7 +52,7 @@ def test_a_tied_head_may_be_stored_twice_or_under_either_name(tiny, tmp_path, ke
         (lambda t: t.pop("model.layers.1.mlp.up_proj.bias"), "lacks the tensor layers.1.mlp.up_proj.bias"),
         (lambda t: t.pop("lm_head.weight"), "lacks the tensor lm_head.weight"),
         (lambda t: t.update({"model.layers.0.adapter.weight": torch.ones(1)}), "does not call for.*adapter"),
-        (lambda t: t.update({"model.norm.weight": torch.ones(3)}), r"norm.weight is F32 \[3\].*\[72\]"),
+        (lambda t: t.update({"model.norm.weight": torch.ones(3)}), r"norm.weight is float32 \[3\].*\[72\]"),
     ],
 )
 def test_every_tensor_is_accounted_for(folder, edit, cause):
@@ -66,6 +67,9 @@ def test_every_tensor_is_accounted_for(folder, edit, cause):
         ({"model_type": "mamba"}, "'mamba' is not supported; these are: llama, mistral"),
         ({"rope_parameters": {"rope_type": "spiral", "rope_theta": 1e4}}, "spiral"),
         ({"hidden_act": "mish"}, "'mish' is not supported"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "'bitsandbytes': these are supported: gptq, awq"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "bits 3: these are supported: 4, 8"),
+        ({"quantization_config": {"quant_method": "awq", "bits": 4, "version": "GEMV"}}, "version 'gemv'"),
     ],
 )
 def test_an_unknown_config_is_refused_by_name(folder, changes, cause):
@@ -82,6 +86,33 @@ def test_a_truncated_file_is_named(folder, name, cause):
     (folder / name).write_bytes((folder / name).read_bytes()[:-100])
     with pytest.raises(SetupError, match=cause):
         LocalEngine(folder)
+
+
+@pytest.mark.parametrize("archive", [True, False], ids=["zip", "before torch 1.6"])
+def test_pytorchs_own_format_loads(tiny, folder, archive):
+    tensors = load_file(folder / "model.safetensors")
+    files = {name: f"part-{number % 2}.bin" if archive else "pytorch_model.bin" for number, name in enumerate(tensors)}
+    for file in set(files.values()):
+        held = {name: tensors[name].clone() for name in files if files[name] == file}
+        torch.save(held, folder / file, _use_new_zipfile_serialization=archive)
+    if archive:
+        (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
+    (folder / "model.safetensors").unlink()
+    assert LocalEngine(folder).run(JOBS) == LocalEngine(tiny("llama")).run(JOBS)
+
+
+def test_code_in_a_pytorch_file_is_refused_and_not_run(folder, tmp_path):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(SetupError, match=r"no model\.safetensors and no pytorch_model\.bin"):
+        LocalEngine(folder)
+    torch.save({"weight": MakesAFolder()}, folder / "pytorch_model.bin")
+    with pytest.raises(SetupError, match="holds more than tensors"):
+        LocalEngine(folder)
+    assert not (tmp_path / "made").exists()
 
 
 def test_all_eos_ids_count_and_an_edit_is_noticed(folder):

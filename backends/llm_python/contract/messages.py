@@ -28,6 +28,7 @@ class Setup(Struct, frozen=True):
     cuda_memory_fraction: float
     host_memory: int
     replaced_ops: tuple[str, ...] = ()
+    quantize: Literal["int8", "fp8"] | None = None
 
 
 class Assign(Struct, frozen=True, tag=True):

@@ -38,7 +38,9 @@ class Settings(BaseModel):
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = _setting(
         "auto", "How weights are held. `auto` is the checkpoint's own."
     )
-    quantize: str | None = _setting(None, "Not supported yet.")
+    quantize: Literal["int8", "fp8"] | None = _setting(
+        None, "Round an ordinary checkpoint's matrices to 8 bits at load. A quantised checkpoint needs no setting."
+    )
     max_input_tokens: PositiveInt | None = _setting(None, "Longest prompt. By default one less than the next.")
     max_total_tokens: int | None = _setting(
         None, "Longest prompt plus output. By default the model's context, or the KV pool if that is less.", ge=2
@@ -66,7 +68,7 @@ class Settings(BaseModel):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        for name in ("quantize", "speculate", "api_key"):
+        for name in ("speculate", "api_key"):
             if getattr(self, name):
                 raise ValueError(f"{name} is not supported yet")
         if self.gpu_ids and len(set(self.gpu_ids)) != self.ranks:

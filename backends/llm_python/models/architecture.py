@@ -6,6 +6,7 @@ from typing import Literal
 import msgspec
 
 from llm_python.models.families import FAMILIES, Family
+from llm_python.models.quantization import Quantization
 
 FILE = "architecture.json"
 
@@ -39,6 +40,11 @@ class Architecture(msgspec.Struct, frozen=True):
     mlp_bias: bool
     parallel: bool
     tied: bool
+    attention_cap: float  # 0 is none
+    logit_cap: float
+    quantization: Quantization | None
+    wrapped: bool  # the checkpoint is of a larger model, whose language model this is
+    sees: bool  # that one's vision tower is run
 
     @property
     def family(self) -> Family:

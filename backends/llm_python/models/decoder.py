@@ -18,14 +18,22 @@ class Ranks(Protocol):
         """Every rank's share of `width` columns, side by side."""
 
 
+class Projection(Protocol):
+    weight_bytes: int
+
+    def __call__(self, x: Tensor) -> Tensor: ...
+
+
 @dataclass(frozen=True)
 class Layer:
     attention_norm: Norm
-    qkv: Linear
-    out: Linear
-    mlp_norm: Norm
-    up: Linear
-    down: Linear
+    qkv: Projection
+    out: Projection
+    attention_post_norm: Norm | None
+    mlp_norm: Norm | None  # without one, the MLP reads what attention read
+    up: Projection
+    down: Projection
+    mlp_post_norm: Norm | None
 
 
 @dataclass(frozen=True)
@@ -34,26 +42,48 @@ class Decoder:
     vocabulary: range  # this rank's rows of the embedding and the head
     width: int  # all ranks' rows
     embedding: Linear
+    embedding_scale: float
+    embedding_norm: Norm | None
     positions: Linear | None
     layers: list[Layer]
     activate: Callable[[Tensor], Tensor]
     parallel: bool
     final_norm: Norm
-    head: Linear
+    head: Projection
+    cap: Callable[[Tensor], Tensor] | None
 
-    def forward(self, batch: Batch, cache: list[Attention]) -> Tensor:
-        """The last hidden state of each row. `delta` is what the next norm has to add to the residual."""
+    @property
+    def weight_bytes(self) -> int:
+        """Of this rank's matrices."""
+        inner = [matrix for layer in self.layers for matrix in (layer.qkv, layer.out, layer.up, layer.down)]
+        held = {id(matrix): matrix for matrix in (self.embedding, self.positions, self.head, *inner)}
+        return sum(matrix.weight_bytes for matrix in held.values() if matrix)
+
+    def forward(self, batch: Batch, cache: list[Attention], images: tuple[Tensor, Tensor] | None = None) -> Tensor:
+        """The last hidden state of each row. `images` names rows, and gives what stands for their tokens' embeddings.
+
+        `delta` is what the next norm has to add to the residual.
+        """
         residual = self._embed(batch.tokens)
+        if self.embedding_scale != 1:
+            residual *= self.embedding_scale
+        if images:
+            residual.index_copy_(0, *images)
+        residual = _normed(self.embedding_norm, residual)
         delta = self.positions.rows(batch.positions) if self.positions else None
         for layer, attention in zip(self.layers, cache, strict=True):
-            attended = layer.out(attention(layer.qkv(layer.attention_norm(delta, residual)), batch))
-            x = layer.mlp_norm(None if self.parallel else self.ranks.sum(attended), residual)
+            x = layer.attention_norm(delta, residual)
+            attended = layer.out(attention(layer.qkv(x), batch))
+            if layer.mlp_norm:
+                delta = None if self.parallel else _normed(layer.attention_post_norm, self.ranks.sum(attended))
+                x = layer.mlp_norm(delta, residual)
             mixed = layer.down(self.activate(layer.up(x)))
-            delta = self.ranks.sum(attended + mixed if self.parallel else mixed)
+            delta = _normed(layer.mlp_post_norm, self.ranks.sum(attended + mixed if self.parallel else mixed))
         return self.final_norm(delta, residual)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.ranks.join(self.head(hidden), self.width).float()
+        logits = self.head(hidden)
+        return self.ranks.join(self.cap(logits) if self.cap else logits, self.width).float()
 
     def _embed(self, tokens: Tensor) -> Tensor:
         if len(self.vocabulary) == self.width:
@@ -61,3 +91,7 @@ class Decoder:
         local = tokens - self.vocabulary.start
         held = local.clamp(0, len(self.vocabulary) - 1)
         return self.ranks.sum(torch.where((held == local)[:, None], self.embedding.rows(held), 0))
+
+
+def _normed(norm: Norm | None, x: Tensor) -> Tensor:
+    return norm(None, x) if norm else x

@@ -5,13 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from llm_python.contract.errors import SetupError, quote
-from llm_python.models.families import find_family
+from llm_python.models.families import check_supported
+from llm_python.models.quantization import Quantization, read_quantization
 
-_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_QUANTIZE_CONFIG = "quantize_config.json"
 _SMALL_FILES = [
-    *("config.json", "generation_config.json", "chat_template.jinja", "chat_template.json", _INDEX),
+    *("config.json", "generation_config.json", "chat_template.jinja", "chat_template.json", _QUANTIZE_CONFIG),
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "merges.txt"),
+    *("vocab.json", "merges.txt", "preprocessor_config.json", "processor_config.json"),
+    *(f"{name}.index.json" for name in _WEIGHTS),
 ]
 
 
@@ -36,7 +39,11 @@ def _cached(model_id: str, revision: str | None) -> tuple[Path, list[Path]]:
 
 def _fetch(model_id: str, revision: str | None) -> tuple[Path, list[Path]]:
     folder = _snapshot(model_id, revision, _SMALL_FILES)
-    return _complete(_snapshot(model_id, folder.name, _weight_names(folder)))
+    for whole in _WEIGHTS:
+        names = _weight_names(folder, whole)
+        if (_snapshot(model_id, folder.name, names) / names[0]).exists():
+            break
+    return _complete(folder)
 
 
 def _snapshot(model_id: str, revision: str | None, names: list[str], local_files_only: bool = False) -> Path:
@@ -64,19 +71,32 @@ def _snapshot(model_id: str, revision: str | None, names: list[str], local_files
         ) from None
 
 
-def _weight_names(folder: Path) -> list[str]:
-    """Refuses an unknown architecture first, before its weights are fetched."""
-    find_family(_read_json(folder / "config.json").get("model_type"))
-    if (folder / _WHOLE).exists() or not (folder / _INDEX).exists():
-        return [_WHOLE]
-    return sorted(set(_read_json(folder / _INDEX).get("weight_map", {}).values()))
+def quantization_of(folder: Path) -> Quantization | None:
+    """Early GPTQ checkpoints say it in a file of its own."""
+    config, apart = _read_json(folder / "config.json"), folder / _QUANTIZE_CONFIG
+    try:
+        given = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
+        return read_quantization(given or (_read_json(apart) if apart.exists() else None))
+    except (AttributeError, TypeError, ValueError) as error:
+        raise SetupError(f"cannot read the quantization_config in {folder}: {error}") from None
+
+
+def _weight_names(folder: Path, whole: str) -> list[str]:
+    """Refuses an unknown architecture or quantisation first, before its weights are fetched."""
+    check_supported(_read_json(folder / "config.json").get("model_type"))
+    quantization_of(folder)
+    index = folder / f"{whole}.index.json"
+    if (folder / whole).exists() or not index.exists():
+        return [whole]
+    return sorted(set(_read_json(index).get("weight_map", {}).values()))
 
 
 def _complete(folder: Path) -> tuple[Path, list[Path]]:
-    weights = [folder / name for name in _weight_names(folder)]
-    for path in weights:
-        if not path.exists():
-            raise SetupError(f"{folder} has no {path.name}; weights must be in the safetensors format")
+    choices = [[folder / name for name in _weight_names(folder, whole)] for whole in _WEIGHTS]
+    weights = next((paths for paths in choices if all(path.exists() for path in paths)), None)
+    if not weights:
+        missing = (path.name for paths in choices for path in paths if not path.exists())
+        raise SetupError(f"{folder} lacks weights: it has no {' and no '.join(list(missing)[:3])}")
     return folder, weights
 
 

@@ -40,6 +40,7 @@ def decide_setup(settings: Settings, record_folder: Path) -> Setup:
         prefix_caching=not settings.no_prefix_caching,
         cuda_memory_fraction=settings.cuda_memory_fraction,
         host_memory=machine.free_memory(),
+        quantize=settings.quantize,
     )
 
 

@@ -79,6 +79,6 @@ def _fingerprint(setup: Setup) -> str:
             origin = Path(spec.origin)
             sources += origin.parent.rglob("*.py") if spec.submodule_search_locations else [origin]
     versions = [metadata.version(name) for name in ("torch", "numba", "numpy")]
-    model = (setup.record, setup.device, setup.gpu_ids, setup.dtype, setup.kernels)
+    model = (setup.record, setup.device, setup.gpu_ids, setup.dtype, setup.quantize, setup.kernels)
     code = [path.read_bytes() for path in sorted(sources)]
     return hashlib.sha256(repr((machine.identity(), versions, model, code)).encode()).hexdigest()[:32]

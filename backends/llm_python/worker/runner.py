@@ -12,6 +12,7 @@ from llm_python.contract.messages import Plan, Ready, Setup
 from llm_python.models.architecture import read_architecture
 from llm_python.models.checkpoint import Checkpoint
 from llm_python.models.loading import Loader, attention_layers
+from llm_python.models.products import Products
 from llm_python.models.shard import plan_shard
 from llm_python.worker import memory
 from llm_python.worker.batch import build_batch, upload
@@ -28,10 +29,12 @@ class Runner:
         model = read_architecture(setup.record)
         shard, checkpoint = plan_shard(model, ranks.rank, ranks.size), Checkpoint(model)
         self.dtype = checkpoint.dtype(setup.dtype)
-        weights = checkpoint.elements * self.dtype.itemsize // ranks.size
+        weights = checkpoint.loaded_bytes(self.dtype, setup.quantize) // ranks.size
         memory.check_weights(setup, self.device, weights)
 
-        loader = Loader(model, shard, checkpoint, self.ops, self.dtype, self.device, on_progress)
+        loader = Loader(
+            Products(model, shard, checkpoint, self.dtype, self.device, setup.quantize), self.ops, on_progress
+        )
         self.decoder = loader.decoder(ranks)
         layers = attention_layers(model, shard, loader.head_norms(), setup.context, self.dtype, self.device)
         checkpoint.check_all_read()

@@ -14,17 +14,29 @@ import torch
 from torch import Tensor
 
 from bulkhead_kernels.ops import BLOCK_SIZE, OP_NAMES, REFERENCE, Draw, Ops, activation_dtype, load_ops
+from bulkhead_kernels.quantized import Quantized
 from llm_python.contract.errors import SetupError, quote
 from llm_python.contract.messages import Plan, Setup, Verdict
 from llm_python.models.architecture import read_architecture
 from llm_python.models.checkpoint import Checkpoint
 from llm_python.models.loading import attention_layers
+from llm_python.models.products import Products
 from llm_python.models.shard import plan_shard
 from llm_python.worker import memory
 from llm_python.worker.batch import build_batch
 from llm_python.worker.device import claim_device
 
 _ROWS = (1, 5, 37)
+
+
+def _quantized_layouts(products: Products) -> list[Quantized]:
+    """The model's own quantised matrices, one of each layout that its first and last layers and its head have."""
+    model = products.model
+    found = products.head()
+    for layer in (model.family.layer.format(number) for number in {0, len(model.layers) - 1}):
+        found += [product for parts in (*products.attention(layer), *products.mlp(layer)) for product in parts]
+    weights = [weight for weight, _ in found if isinstance(weight, Quantized)]
+    return list({(w.kind, w.codes.shape, w.group_size, w.zeros is None, w.order is None): w for w in weights}.values())
 
 
 class Cases:
@@ -35,7 +47,9 @@ class Cases:
         self.model = read_architecture(setup.record)
         self.shard, checkpoint = plan_shard(self.model, 0, setup.ranks), Checkpoint(self.model)
         self.dtype = checkpoint.dtype(setup.dtype)
-        memory.check_weights(setup, self.device, checkpoint.elements * self.dtype.itemsize // setup.ranks)
+        memory.check_weights(setup, self.device, checkpoint.loaded_bytes(self.dtype, setup.quantize) // setup.ranks)
+        products = Products(self.model, self.shard, checkpoint, self.dtype, self.device, setup.quantize)
+        self.quantized = _quantized_layouts(products) if self.model.quantization or setup.quantize else []
         self.qkv_size = (len(self.shard.heads) + 2 * len(self.shard.kv_heads)) * self.model.head_size
         self.up_size = len(self.shard.mlp) * (1 + self.model.family.gated)
 
@@ -60,6 +74,10 @@ class Cases:
             linear = ops.Linear(pattern[torch.arange(outputs) % len(pattern)], self._random(outputs).to(self.dtype))
             yield from (linear(self._random(rows, inputs)) for rows in _ROWS)
             yield linear.rows(torch.tensor([0, outputs - 1], device=self.device))
+        for weight in self.quantized:
+            linear = ops.Linear(weight, None)
+            inputs = weight.columns if weight.order is None else int(weight.order.max()) + 1
+            yield from (linear(self._random(rows, inputs)) for rows in _ROWS)
 
     def norm(self, ops: Ops) -> Iterator[Tensor]:
         size, centered = self.model.hidden_size, self.model.family.layer_norm
@@ -72,6 +90,8 @@ class Cases:
     def activate(self, ops: Ops) -> Iterator[Tensor]:
         for rows in _ROWS:
             yield ops.activate(self._random(rows, self.up_size) * 3, self.model.activation, self.model.family.gated)
+        if self.model.logit_cap:
+            yield ops.activate(self._random(3, len(self.shard.vocabulary)), "tanh", False)
 
     def attention(self, ops: Ops) -> Iterator[Tensor]:
         """A prefill, then a step in which it decodes beside another's."""
