@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import random
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import grpc
 import msgspec
@@ -14,7 +14,9 @@ from tritonclient.utils import InferenceServerException
 from bulkhead import wire
 from bulkhead.wire import Generation, Messages, Prompt
 from llm_python.contract.errors import BulkheadError, OverloadedError, UnavailableError
-from llm_python.contract.results import PROBE_PARAMETER, Health
+from llm_python.contract.results import PROBE_PARAMETER, Health, Info, Probe, Reading
+
+Reply = TypeVar("Reply")
 
 DEFAULT_URL = "127.0.0.1:8001"
 DEFAULT_CONCURRENCY = 64
@@ -80,12 +82,19 @@ class AsyncClient:
 
     async def health(self, timeout: float = 5) -> Health:
         """The workers' state, as told through all three steps. It is never refused for overload."""
-        try:
-            async with asyncio.timeout(timeout):
-                results = [r async for r in self._call([wire.text_tensor("text_input", "")], {PROBE_PARAMETER: True})]
-        except TimeoutError:
-            raise UnavailableError(f"the server at {self.url} did not answer in {timeout:g} s") from None
-        return msgspec.json.decode(results[0].as_numpy("details")[0], type=Health)
+        return await self._probe("health", Health, timeout)
+
+    async def info(self, timeout: float = 30) -> Info:
+        """The model that is served, and its limits."""
+        return await self._probe("info", Info, timeout)
+
+    async def render(self, prompt: Prompt, **options: Any) -> str:
+        """The text that messages or token ids stand for."""
+        return (await self._probe("render", Reading, None, prompt, options)).text
+
+    async def tokenize(self, prompt: Prompt, **options: Any) -> Reading:
+        """The prompt's tokens and their places. It may be longer than the model takes."""
+        return await self._probe("tokenize", Reading, None, prompt, options)
 
     async def close(self) -> None:
         if self._connection:
@@ -97,6 +106,22 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    async def _probe(
+        self,
+        probe: Probe,
+        kind: type[Reply],
+        timeout: float | None,
+        prompt: Prompt = "",
+        options: Mapping[str, Any] = {},
+    ) -> Reply:
+        inputs = wire.encode_request(prompt, options, stream=False)
+        try:
+            async with asyncio.timeout(timeout):
+                results = [result async for result in self._call(inputs, {PROBE_PARAMETER: probe})]
+        except TimeoutError:
+            raise UnavailableError(f"the server at {self.url} did not answer in {timeout:g} s") from None
+        return msgspec.json.decode(results[0].as_numpy("details")[0], type=kind)
 
     async def _patiently(
         self, number: int, prompt: Prompt, options: Mapping[str, Any]

@@ -21,10 +21,31 @@ __all__ = ["TritonPythonModel"]
 '''
 BACKEND_ENTRY_POINT = _ENTRY_POINT.format(what="the backend `llm_python`", step="llm", cls="Llm")
 
+_ENSEMBLES = {
+    "ensemble": (tensors.ENSEMBLE_INPUTS, tensors.ENSEMBLE_OUTPUTS, ""),
+    "fastertransformer_ensemble": (
+        tensors.FASTERTRANSFORMER_INPUTS,
+        tensors.FASTERTRANSFORMER_OUTPUTS,
+        tensors.FASTERTRANSFORMER_PREFIX,
+    ),
+}
+"""Each one's inputs and outputs, and the prefix by which the steps know them."""
+
+
+def _in_step(tensor: str, prefix: str) -> str:
+    return "text_input" if tensor == "INPUT_0" else prefix + tensor
+
+
 _STEPS = {
-    "preprocessing": (tensors.ENSEMBLE_INPUTS, tensors.LLM_INPUTS),
+    "preprocessing": (
+        {_in_step(name, prefix): form for inputs, _, prefix in _ENSEMBLES.values() for name, form in inputs.items()},
+        tensors.LLM_INPUTS,
+    ),
     "llm": (tensors.LLM_INPUTS, tensors.LLM_OUTPUTS),
-    "postprocessing": (tensors.CHUNK, tensors.ENSEMBLE_OUTPUTS),
+    "postprocessing": (
+        tensors.CHUNK,
+        {_in_step(name, prefix): form for _, outputs, prefix in _ENSEMBLES.values() for name, form in outputs.items()},
+    ),
 }
 
 
@@ -34,15 +55,13 @@ def model_name(step: str, name: str | None = None) -> str:
 
 def repository_files(settings: Settings, name: str | None = None) -> dict[str, str]:
     """The text of each file, by its path in the repository."""
-    llm, ensemble = model_name("llm", name), model_name("ensemble", name)
-    files = {
-        f"{llm}/1/model.json": settings.to_file(),
-        f"{ensemble}/1/README": "Triton needs a version folder for every model, and git keeps no empty ones.\n",
-        f"{ensemble}/config.pbtxt": _config(
-            ensemble, 'platform: "ensemble"', tensors.ENSEMBLE_INPUTS, tensors.ENSEMBLE_OUTPUTS
-        )
-        + _wiring(name),
-    }
+    llm = model_name("llm", name)
+    files = {f"{llm}/1/model.json": settings.to_file()}
+    for ensemble, (inputs, outputs, prefix) in _ENSEMBLES.items():
+        model = model_name(ensemble, name)
+        files[f"{model}/1/README"] = "Triton needs a version folder for every model, and git keeps no empty ones.\n"
+        config = _config(model, 'platform: "ensemble"', inputs, outputs)
+        files[f"{model}/config.pbtxt"] = config + _wiring(name, inputs, outputs, prefix)
     for step, (inputs, outputs) in _STEPS.items():
         model = model_name(step, name)
         config = _config(model, f'backend: "{"llm_python" if step == "llm" else "python"}"', inputs, outputs)
@@ -77,17 +96,15 @@ def _config(model: str, runtime: str, inputs: tensors.Tensors, outputs: tensors.
     return text
 
 
-def _wiring(name: str | None) -> str:
+def _wiring(name: str | None, inputs: tensors.Tensors, outputs: tensors.Tensors, prefix: str) -> str:
     """The tensors between the steps start with an underscore."""
-    routes = {
-        "preprocessing": (tensors.ENSEMBLE_INPUTS, "", tensors.LLM_INPUTS, "_"),
-        "llm": (tensors.LLM_INPUTS, "_", tensors.CHUNK, "_"),
-        "postprocessing": (tensors.CHUNK, "_", tensors.ENSEMBLE_OUTPUTS, ""),
-    }
+    first, last = ({_in_step(tensor, prefix): tensor for tensor in side} for side in (inputs, outputs))
+    ids, chunk = ({tensor: f"_{tensor}" for tensor in side} for side in (tensors.LLM_INPUTS, tensors.CHUNK))
+    routes = {"preprocessing": (first, ids), "llm": (ids, chunk), "postprocessing": (chunk, last)}
     text = "ensemble_scheduling {\n"
-    for step, (inputs, source, outputs, target) in routes.items():
+    for step, maps in routes.items():
         text += f'  step {{\n    model_name: "{model_name(step, name)}"\n    model_version: -1\n'
-        for side, declared, prefix in (("input", inputs, source), ("output", outputs, target)):
-            text += "".join(f'    {side}_map {{ key: "{tensor}" value: "{prefix}{tensor}" }}\n' for tensor in declared)
+        for side, pairs in zip(("input", "output"), maps, strict=True):
+            text += "".join(f'    {side}_map {{ key: "{key}" value: "{value}" }}\n' for key, value in pairs.items())
         text += "  }\n"
     return text + "}\n"

@@ -1,12 +1,13 @@
 """The one validator: holds a tokenised request to the model's limits, and turns it into the engine's jobs."""
 
+import hashlib
 import secrets
 from collections.abc import Collection, Sequence
 
 from llm_python.contract.errors import InvalidRequestError, OverloadedError, quote
 from llm_python.contract.jobs import Job, Sampling
 from llm_python.contract.limits import MAX_LISTED_TOKENS, Limits
-from llm_python.contract.options import DEFAULT_MAX_TOKENS, Options
+from llm_python.contract.options import Options
 
 
 def check_room(open_sequences: int, wanted: int, limits: Limits) -> None:
@@ -40,17 +41,21 @@ def admit(prompt: Sequence[int], options: Options, limits: Limits) -> list[Job]:
 
     sampling, resume_ids = _sampling(options, limits), list(options.resume_ids)
     eos, stops = frozenset(() if options.ignore_eos else eos_ids), frozenset(options.stop_token_ids)
+    grammar = next(iter(options.grammars()), None)
+    salt = hashlib.sha256(ascii(options.cache_salt).encode()).digest() if options.cache_salt else b""
     return [
         Job(
             prompt,
             max_tokens,
             sampling,
-            i,
+            options.first_sequence + i,
             resume_ids,
             options.min_tokens,
             eos,
             stops,
             options.prompt_logprobs and not i,
+            grammar=grammar,
+            cache_salt=salt,
         )
         for i in range(options.num_return_sequences)
     ]
@@ -62,7 +67,7 @@ def _check_lengths(prompt: int, options: Options, limits: Limits) -> int:
     if prompt > limits.max_input_tokens:
         raise too_long(prompt, limits)
     room = limits.max_total_tokens - prompt
-    max_tokens = options.max_tokens or min(max(DEFAULT_MAX_TOKENS, options.min_tokens), room)
+    max_tokens = options.max_tokens or min(max(options.default_max_tokens, options.min_tokens), room)
     if max_tokens > room:
         raise InvalidRequestError(
             f"max_tokens is {quote(max_tokens)}: after a prompt of {prompt} tokens the limit is {room} "
@@ -116,4 +121,5 @@ def _sampling(options: Options, limits: Limits) -> Sampling:
         bad_word_ids=options.bad_word_ids,
         log_probs=options.wants_log_probs,
         top_logprobs=options.top_logprobs,
+        watermark=options.watermark,
     )

@@ -2,7 +2,8 @@
 
 import re
 import reprlib
-from typing import ClassVar
+from collections.abc import Mapping
+from typing import ClassVar, Self
 
 import pydantic
 
@@ -13,6 +14,12 @@ class BulkheadError(Exception):
     def wire(self) -> str:
         """The message as Triton can carry it: a NUL would cut it short, and a lone surrogate would raise."""
         return f"[{self.kind}] " + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(self))
+
+    def in_terms_of(self, names: Mapping[str, str]) -> Self:
+        """Names the field at fault as a client of another server does. `names` maps its names to ours."""
+        theirs = {ours: name for name, ours in names.items()}
+        self.args = (re.sub(r"(?:^|(?<=; ))\w+", lambda word: theirs.get(word[0], word[0]), str(self)),)
+        return self
 
 
 class InvalidRequestError(BulkheadError):

@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from llm_python.contract.grammar import Grammar
+
 FinishReason = Literal["length", "eos", "stop"]
 
 
@@ -23,6 +25,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     bad_word_ids: tuple[tuple[int, ...], ...] = ()
     log_probs: bool = False
     top_logprobs: int = 0
+    watermark: bool = False
 
 
 class Job(Struct, frozen=True):
@@ -35,6 +38,8 @@ class Job(Struct, frozen=True):
     eos_ids: frozenset[int] = frozenset()
     stop_ids: frozenset[int] = frozenset()
     score_prompt: bool = False
+    grammar: Grammar | None = None
+    cache_salt: bytes = b""
 
 
 class Token(Struct, frozen=True, array_like=True, gc=False):

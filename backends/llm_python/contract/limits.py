@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 MAX_TEXT_BYTES = 8 * 2**20
+MAX_TOKENIZE_BYTES = 2 * 2**20
 MAX_PARAMETER_BYTES = 2 * 2**20
 MAX_ROWS = 256
 MAX_SEQUENCES = 128

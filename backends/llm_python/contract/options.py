@@ -9,6 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from llm_python.contract import limits
 from llm_python.contract.errors import InvalidRequestError, explain, quote
+from llm_python.contract.grammar import Grammar, GrammarKind
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,12 @@ _INT32, _FP32, _BOOL = AsTensor("INT32"), AsTensor("FP32"), AsTensor("BOOL")
 _STRING, _STRINGS = AsTensor("STRING"), AsTensor("STRING", is_list=True)
 
 ALIASES = {"random_seed": "seed", "min_length": "min_tokens", "stop": "stop_words"}
-DEFAULT_MAX_TOKENS = 256
+_GUIDES: dict[str, GrammarKind] = {
+    "json": "json_schema",
+    "json_schema": "json_schema",
+    "regex": "regex",
+    "ebnf_grammar": "grammar",
+}
 _UNSUPPORTED = "Not supported yet."
 
 
@@ -55,8 +61,9 @@ class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     max_tokens: Annotated[Integer | None, _INT32] = _option(
-        None, f"Most tokens to generate. By default {DEFAULT_MAX_TOKENS}, or the room left if that is less.", ge=1
+        None, "Most tokens to generate. By default the next, or the room left if that is less.", ge=1
     )
+    default_max_tokens: Integer = _option(256, "Like `max_tokens`, but no error where there is less room.", ge=1)
     min_tokens: Annotated[Integer, _INT32] = _option(0, "Nothing stops a sequence before this many tokens.", ge=0)
     stream: Annotated[bool, _BOOL] = _option(False, "Send the answer in increments.")
     temperature: Annotated[Real | None, _FP32] = _option(
@@ -75,6 +82,9 @@ class Options(BaseModel):
         None, "Fixes the noise; drawn at random if unset. It does not turn sampling on.", ge=0, lt=2**64
     )
     num_return_sequences: Annotated[Integer, _INT32] = _option(1, "Answers per row.", ge=1, le=limits.MAX_SEQUENCES)
+    first_sequence: Integer = _option(
+        0, "Draw the noise of this answer and those after it, to resume one of several.", ge=0, lt=limits.MAX_SEQUENCES
+    )
     stop_words: Annotated[Words, _STRINGS] = _option((), "Strings that end a sequence. They are cut from the text.")
     stop_token_ids: TokenIds = _option((), "Tokens that end a sequence. They add no text.")
     end_id: Annotated[Integer | None, _INT32] = _option(None, "Replaces the model's EOS ids. -1 is none.", ge=-1)
@@ -87,6 +97,9 @@ class Options(BaseModel):
     prompt_format: Literal["text", "messages", "ids"] = _option(
         "text", "With `messages` or `ids`, `text_input` holds a JSON array."
     )
+    tools: list[dict[str, Any]] | None = _option(None, "Functions for the chat template to describe.", fail_fast=True)
+    chat_template_kwargs: dict[str, Any] = _option({}, "Variables of the chat template, such as `enable_thinking`.")
+    cache_salt: Word = _option("", "Only requests with the same salt share cached prefixes.")
     truncate: Integer | None = _option(None, "Keep only this many of the prompt's last tokens.", ge=1)
     resume_ids: tuple[Integer, ...] = _option(
         (), "Tokens that an earlier try produced. The answer goes on from there; they count as output.", fail_fast=True
@@ -103,11 +116,15 @@ class Options(BaseModel):
     pad_id: Annotated[Integer, _INT32] = _option(-1, "Pads `output_ids` to one length.", ge=-1, lt=2**31)
     beam_width: Annotated[Integer, _INT32] = _option(1, "There is no beam search.", ge=1, le=1)
     length_penalty: Annotated[Real, _FP32] = _option(1.0, "Only 0 or 1: there is no beam search.")
-    guided_decoding_guide_type: Annotated[Any, _STRING] = _option(None, _UNSUPPORTED)
-    guided_decoding_guide: Annotated[Any, _STRING] = _option(None, _UNSUPPORTED)
-    json_schema: Any = _option(None, _UNSUPPORTED)
-    regex: Any = _option(None, _UNSUPPORTED)
-    watermark: bool = _option(False, _UNSUPPORTED)
+    json_schema: dict[str, Any] | str | None = _option(None, "The answer is JSON that satisfies this schema.")
+    regex: str | None = _option(None, "The whole answer matches this regular expression.")
+    choices: tuple[str, ...] | None = _option(None, "The answer is one of these.", min_length=1, fail_fast=True)
+    grammar: str | None = _option(None, "The answer follows this grammar, in GBNF or llguidance's Lark.")
+    guided_decoding_guide_type: Annotated[Literal["", "json", "json_schema", "regex", "ebnf_grammar"], _STRING] = (
+        _option("", "What the next is: `json_schema`, `regex` or `ebnf_grammar`; or `json`, for any object.")
+    )
+    guided_decoding_guide: Annotated[str, _STRING] = _option("", "A schema, regular expression or grammar.")
+    watermark: bool = _option(False, "Favour the green list that the token before selects.")
     image: Annotated[Any, _STRINGS] = _option(None, _UNSUPPORTED)
 
     @field_validator("length_penalty")
@@ -125,6 +142,38 @@ class Options(BaseModel):
                 raise ValueError(f"{name} is not supported yet")
         return self
 
+    @model_validator(mode="after")
+    def _fit_together(self) -> Self:
+        if bool(self.guided_decoding_guide) == (self.guided_decoding_guide_type in ("", "json")):
+            raise ValueError(
+                f"guided_decoding_guide_type is {quote(self.guided_decoding_guide_type)} and guided_decoding_guide "
+                f"is {quote(self.guided_decoding_guide)}: just json_schema, regex and ebnf_grammar take a guide"
+            )
+        kinds = [grammar.kind for grammar in self.grammars()]
+        if len(kinds) > 1:
+            raise ValueError(f"{' and '.join(kinds)} are given: an answer can follow only one")
+        if kinds and (self.ignore_eos or self.min_tokens or self.end_id == -1):
+            raise ValueError(f"{kinds[0]} decides where an answer ends: leave out ignore_eos, min_tokens and end_id -1")
+        if (self.tools or self.chat_template_kwargs) and self.prompt_format != "messages":
+            raise ValueError(f"tools and chat_template_kwargs need messages, but prompt_format is {self.prompt_format}")
+        return self
+
+    def grammars(self) -> list[Grammar]:
+        """At most one, once the options are checked."""
+        given: list[tuple[GrammarKind, object]] = [
+            ("json_schema", self.json_schema),
+            ("regex", self.regex),
+            ("choices", self.choices),
+            ("grammar", self.grammar),
+        ]
+        if self.guided_decoding_guide_type:
+            given.append((_GUIDES[self.guided_decoding_guide_type], self.guided_decoding_guide or {"type": "object"}))
+        return [
+            Grammar(kind, source if isinstance(source, str) else json.dumps(source, ensure_ascii=False))
+            for kind, source in given
+            if source not in (None, "")
+        ]
+
     @property
     def wants_details(self) -> bool:
         return self.details or self.top_logprobs > 0 or self.prompt_logprobs
@@ -134,7 +183,10 @@ class Options(BaseModel):
         return self.return_log_probs or self.top_logprobs > 0
 
     def to_json(self) -> str:
-        return self.model_dump_json(exclude_unset=True)
+        try:
+            return self.model_dump_json(exclude_unset=True)
+        except ValueError as error:
+            raise InvalidRequestError(f"an option has a lone surrogate or is not plain JSON: {quote(error)}") from None
 
 
 def tensor_inputs() -> dict[str, AsTensor]:

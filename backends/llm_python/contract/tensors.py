@@ -32,4 +32,25 @@ TOKEN_OUTPUTS: Tensors = {
 CHUNK: Tensors = {"chunk": ("UINT8", [-1])}
 LLM_OUTPUTS: Tensors = TOKEN_OUTPUTS | CHUNK
 ENSEMBLE_OUTPUTS: Tensors = {"text_output": ("STRING", [-1]), **TOKEN_OUTPUTS}
-REQUIRED = ("text_input", "input_ids", "chunk")
+
+# The second ensemble runs the same three steps. They know its tensors by a prefix, but INPUT_0 is their text_input.
+FASTERTRANSFORMER_PREFIX = "fastertransformer_"
+FASTERTRANSFORMER_INPUTS: Tensors = {
+    name: (datatype, [1])
+    for datatype, names in {
+        "STRING": ("INPUT_0", "INPUT_2", "INPUT_3"),
+        "UINT32": ("INPUT_1", "runtime_top_k", "beam_width", "start_id", "end_id"),
+        "FP32": ("runtime_top_p", "temperature", "len_penalty", "repetition_penalty", "beam_search_diversity_rate"),
+        "UINT64": ("random_seed",),
+        "BOOL": ("is_return_log_probs",),
+    }.items()
+    for name in names
+}
+FASTERTRANSFORMER_OUTPUTS: Tensors = {
+    "OUTPUT_0": ("STRING", [-1]),
+    "sequence_length": ("UINT32", [-1]),
+    "cum_log_probs": ("FP32", [-1]),
+    "output_log_probs": ("FP32", [-1, -1]),
+}
+
+REQUIRED = ("text_input", "input_ids", "chunk", "INPUT_0", "INPUT_1", "INPUT_2", "INPUT_3")

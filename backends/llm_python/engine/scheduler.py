@@ -148,9 +148,8 @@ class Scheduler:
     def _digests(self, sequence: Sequence, blocks: int) -> list[bytes]:
         digests, size = sequence.digests, self.block_size
         for index in range(len(digests), blocks if self.prefix_caching else 0):
-            digests.append(
-                next_digest(digests[-1] if index else b"", sequence.tokens[index * size : (index + 1) * size])
-            )
+            before = digests[-1] if index else sequence.job.cache_salt
+            digests.append(next_digest(before, sequence.tokens[index * size : (index + 1) * size]))
         return digests
 
     def _fail(self, sequence: Sequence) -> Update | None:

@@ -8,7 +8,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from llm_python.contract.jobs import Update
-from llm_python.contract.results import Health
+from llm_python.contract.results import Probe
 
 OCCUPANCY_SOCKET, SIDE_SOCKET = "occupancy", "side"
 
@@ -19,7 +19,8 @@ class Ticket(Struct, frozen=True):
     echoes: list[str] = []
     occupancy_url: str = ""
     serial: int = 0
-    probe: bool = False
+    probe: Probe | None = None
+    reply: bytes = b""  # to the probe, if preprocessing could give it
 
 
 class Occupancy(Struct, frozen=True):
@@ -47,7 +48,7 @@ class Chunk(Struct, frozen=True, omit_defaults=True):
     side_url: str = ""
     rows: list[Row] = []  # in a stream's first chunk
     updates: list[Update] = []  # sequences are numbered from 0, row by row
-    health: Health | None = None
+    reply: bytes = b""  # to a probe
 
     def to_tensor(self) -> dict[str, NDArray[Any]]:
         return {"chunk": np.frombuffer(msgspec.msgpack.encode(self), np.uint8)[None]}

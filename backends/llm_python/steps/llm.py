@@ -20,6 +20,7 @@ from llm_python.contract.jobs import Job
 from llm_python.contract.options import Options
 from llm_python.contract.settings import Settings
 from llm_python.steps.envelopes import Row, Ticket
+from llm_python.steps.info import describe
 from llm_python.steps.metrics import Metrics
 from llm_python.steps.request import read_options
 from llm_python.steps.stream import Stream
@@ -105,7 +106,7 @@ def _serve(settings: Settings, name: str, started: "Future[Switchboard]") -> Non
             supervisor = Supervisor(settings, folder)
             cleanup.callback(supervisor.fleet.close)
             metrics = cleanup.enter_context(contextlib.closing(Metrics(name, settings.ranks)))
-            switchboard = Switchboard(supervisor, folder, metrics)
+            switchboard = Switchboard(supervisor, folder, metrics, describe(supervisor, settings))
         except Exception as error:
             cleanup.close()
             started.set_exception(error)

@@ -8,6 +8,7 @@ import msgspec
 
 from llm_python.contract.channel import ReturnPaths
 from llm_python.contract.resolver import resolve_model
+from llm_python.steps import fastertransformer
 from llm_python.steps.answer import Answer
 from llm_python.steps.envelopes import SIDE_SOCKET, Chunk, Receipt, strings
 from llm_python.steps.triton import Request, Responder, inputs_of, starting
@@ -31,24 +32,23 @@ class Postprocessing:
             responder = Responder(request)
             with responder.guard():
                 chunk = self._decoder.decode(inputs_of(request)["chunk"].tobytes())
-                if chunk.health:
-                    responder.finish(
-                        [{"text_output": strings([""]), "details": strings([msgspec.json.encode(chunk.health)])}]
-                    )
+                if chunk.reply:
+                    responder.finish([{"text_output": strings([""]), "details": strings([chunk.reply])}])
                     continue
                 receipt = Receipt(chunk.key, abandoned=True)
                 try:
-                    receipt = self._answer(chunk, responder) or receipt
+                    receipt = self._answer(chunk, request, responder) or receipt
                 finally:
                     self._side.send(chunk.side_url, receipt)
         while self._answers and next(iter(self._answers.values()))[1] < time.monotonic() - _FORGET_SECONDS:
             self._answers.popitem(last=False)
 
-    def _answer(self, chunk: Chunk, responder: Responder) -> Receipt | None:
+    def _answer(self, chunk: Chunk, request: Request, responder: Responder) -> Receipt | None:
         """None if the stream is over."""
         answer, _ = self._answers.pop(chunk.key, (None, 0))
         if chunk.rows:
-            answer = Answer(chunk.rows, self._vocabulary)
+            cumulative = fastertransformer.is_used_by(request.requested_output_names())
+            answer = (fastertransformer.CumulativeAnswer if cumulative else Answer)(chunk.rows, self._vocabulary)
         if answer is None or responder.is_cancelled():
             responder.finish()
             return None

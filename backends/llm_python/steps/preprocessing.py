@@ -3,15 +3,17 @@
 import shutil
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from typing import get_args
 
 import msgspec
 import numpy as np
 
 from llm_python.contract.channel import private_folder
-from llm_python.contract.errors import InvalidRequestError, OverloadedError
+from llm_python.contract.errors import InvalidRequestError, OverloadedError, quote
 from llm_python.contract.limits import MAX_TEXT_BYTES
 from llm_python.contract.resolver import resolve_model
-from llm_python.contract.results import PROBE_PARAMETER
+from llm_python.contract.results import PROBE_PARAMETER, Probe
+from llm_python.steps import fastertransformer
 from llm_python.steps.envelopes import Ticket, strings
 from llm_python.steps.occupancy import Turnstile
 from llm_python.steps.request import read_options
@@ -21,8 +23,8 @@ from llm_python.text.prompts import Prepared, Preparer
 from llm_python.text.record import limits_of, read_record
 from llm_python.text.template import read_template
 
-# Plain text up to the first size takes a few milliseconds, and is done at once. The rest goes to one of two children,
-# so that a large request waits only behind other large ones.
+# Plain text up to the first size takes a few milliseconds, and is done at once. The rest goes to one of three children,
+# so that a large request waits only behind other large ones, and no plain chat waits behind a grammar.
 _INLINE_BYTES = 8 * 2**10
 _SMALL_BYTES = 128 * 2**10
 _BACKLOG_BYTES = 16 * MAX_TEXT_BYTES
@@ -37,7 +39,7 @@ class Preprocessing:
             self._folder = private_folder()
         self._turnstile = Turnstile(self._folder, limits)
         self._preparer = Preparer(record, template, limits)
-        self._lanes = [(ThreadPoolExecutor(1), Lane(record, template, limits)) for _ in ("small", "large")]
+        self._lanes = [(ThreadPoolExecutor(1), Lane(record, template, limits)) for _ in ("small", "large", "grammar")]
         self._lanes[0][0].submit(self._lanes[0][1].start)
         self._backlog: dict[Responder, int] = {}
 
@@ -55,26 +57,49 @@ class Preprocessing:
 
     def _accept(self, request: Request, responder: Responder) -> None:
         parameters = parameters_of(request)
-        if parameters.pop(PROBE_PARAMETER, False):
-            responder.finish([_outputs([Prepared([0], "", "")], Ticket(probe=True))])
+        probe = parameters.pop(PROBE_PARAMETER, None)
+        if probe not in (None, *get_args(Probe)):
+            raise InvalidRequestError(f"{PROBE_PARAMETER} is {quote(probe)}: it should be one of {get_args(Probe)}")
+        if probe in ("health", "info"):
+            responder.finish([_outputs([Prepared([0], "", "")], Ticket(probe=probe))])
             return
         inputs = inputs_of(request)
         texts = inputs["text_input"][:, 0]
         size = sum(map(len, texts))
         if size > MAX_TEXT_BYTES:
             raise InvalidRequestError(f"text_input is {size} bytes: the limit is {MAX_TEXT_BYTES}")
-        rows = list(zip(texts, read_options(inputs, parameters, len(texts)), strict=True))
-        size += sum(len(word) for _, options in rows for word in options.bad_words)
+        if fastertransformer.is_used_by(inputs):
+            rows = fastertransformer.read_rows(inputs, parameters)
+        else:
+            rows = list(zip(texts, read_options(inputs, parameters, len(texts)), strict=True))
+        grammar_size = sum(len(grammar.source) for _, options in rows for grammar in options.grammars())
+        size += grammar_size + sum(len(word) for _, options in rows for word in options.bad_words)
         if size + sum(self._backlog.copy().values()) > _BACKLOG_BYTES:
             raise OverloadedError(f"more than {_BACKLOG_BYTES} bytes of prompts wait to be tokenised; try again later")
 
+        thread, lane = self._lanes[1 if size > _SMALL_BYTES else 2 if grammar_size else 0]
+        if probe:
+            self._backlog[responder] = size
+            thread.submit(self._inspect, rows[:1], probe, lane, responder)
+            return
         self._turnstile.enter(_sequences(rows))
         self._backlog[responder] = size
-        if size <= _INLINE_BYTES and all(options.prompt_format != "messages" for _, options in rows):
+        if (
+            size <= _INLINE_BYTES
+            and not grammar_size
+            and all(options.prompt_format != "messages" for _, options in rows)
+        ):
             self._prepare(rows, lambda rows: [self._preparer.prepare(*row) for row in rows], responder)
         else:
-            thread, lane = self._lanes[size > _SMALL_BYTES]
             thread.submit(self._prepare, rows, lane.prepare, responder)
+
+    def _inspect(self, rows: Rows, probe: Probe, lane: Lane, responder: Responder) -> None:
+        with responder.guard():
+            try:
+                prepared = lane.prepare(rows, probe)
+            finally:
+                del self._backlog[responder]
+            responder.finish([_outputs(prepared, Ticket(probe=probe, reply=prepared[0].reply))])
 
     def _prepare(self, rows: Rows, prepare: Callable[[Rows], list[Prepared]], responder: Responder) -> None:
         with responder.guard():

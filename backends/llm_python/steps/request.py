@@ -33,11 +33,11 @@ def _value(name: str, cells: NDArray[Any]) -> Any:
         return any(cells) or None
     if len(cells) > MAX_WORDS:
         raise InvalidRequestError(f"{name} has {len(cells)} entries: the limit is {MAX_WORDS}")
-    values = [_cell(name, cell) for cell in cells]
+    values = [read_cell(name, cell) for cell in cells]
     return values if _OPTION_TENSORS[name].is_list else values[0]
 
 
-def _cell(name: str, cell: Any) -> Any:
+def read_cell(name: str, cell: Any) -> Any:
     if isinstance(cell, bytes):
         try:
             return cell.decode()

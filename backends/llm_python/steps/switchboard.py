@@ -6,12 +6,14 @@ from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
 import zmq
 
 from llm_python.contract.admission import check_room
 from llm_python.contract.channel import Inbox, ReturnPaths, endpoint
 from llm_python.contract.errors import BulkheadError, UnavailableError
 from llm_python.contract.jobs import Update
+from llm_python.contract.results import Info
 from llm_python.steps.envelopes import OCCUPANCY_SOCKET, SIDE_SOCKET, Chunk, Occupancy, Receipt, Ticket
 from llm_python.steps.metrics import Metrics
 from llm_python.steps.stream import Stream
@@ -37,8 +39,8 @@ class _Line:
 
 
 class Switchboard:
-    def __init__(self, supervisor: Supervisor, folder: Path, metrics: Metrics) -> None:
-        self.supervisor, self._metrics = supervisor, metrics
+    def __init__(self, supervisor: Supervisor, folder: Path, metrics: Metrics, info: Info) -> None:
+        self.supervisor, self._metrics, self._info = supervisor, metrics, info
         self._receipts = Inbox(endpoint(folder, SIDE_SOCKET), Receipt)
         self._preprocessing = ReturnPaths(OCCUPANCY_SOCKET)
         self._arrivals: deque[Stream | None] = deque()
@@ -88,7 +90,8 @@ class Switchboard:
             return
         with stream.responder.guard():
             if stream.ticket and stream.ticket.probe:
-                stream.responder.finish([Chunk(health=self.supervisor.health).to_tensor()])
+                ours = self._info if stream.ticket.probe == "info" else self.supervisor.health
+                stream.responder.finish([Chunk(reply=stream.ticket.reply or msgspec.json.encode(ours)).to_tensor()])
                 return
             self._ticket = stream.ticket or self._ticket
             if stream.refusal:

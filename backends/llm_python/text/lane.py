@@ -16,6 +16,7 @@ from llm_python.contract import lifetime
 from llm_python.contract.errors import BulkheadError, InvalidRequestError, from_wire
 from llm_python.contract.limits import PREPARATION_SECONDS, Limits
 from llm_python.contract.options import Options
+from llm_python.contract.results import Probe
 from llm_python.text.prompts import Prepared, Preparer
 
 Rows = list[tuple[bytes, Options]]
@@ -42,11 +43,11 @@ class Lane:
         self._link.send_bytes(self._greeting)
         return self._child
 
-    def prepare(self, rows: Rows) -> list[Prepared]:
-        task = msgspec.msgpack.encode([(text, options.to_json()) for text, options in rows])
+    def prepare(self, rows: Rows, probe: Probe | None = None) -> list[Prepared]:
+        task = msgspec.msgpack.encode((probe, [(text, options.to_json()) for text, options in rows]))
         answer = self._ask(task) or self._ask(task)  # a first death may not be this request's doing
         if answer is None:
-            raise InvalidRequestError("preparing this prompt crashed the tokenizer or the chat template twice")
+            raise InvalidRequestError("preparing this prompt crashed the tokenizer, template or grammar twice")
         result: list[Prepared] | str = msgspec.msgpack.decode(answer, type=list[Prepared] | str)
         if isinstance(result, str):
             raise from_wire(result) or BulkheadError(result)
@@ -70,7 +71,7 @@ class Lane:
             self.stop()
             if time.monotonic() - began < PREPARATION_SECONDS:
                 return None
-            raise InvalidRequestError(f"preparing the prompt passed the limit of {PREPARATION_SECONDS} s") from None
+            raise InvalidRequestError(f"preparing the request passed the limit of {PREPARATION_SECONDS} s") from None
         finally:
             deadline.cancel()
 
@@ -80,10 +81,11 @@ def _serve(link: Connection) -> None:
     folder, chat_template, limits = msgspec.msgpack.decode(link.recv_bytes(), type=tuple[str, str | None, Limits])
     preparer = Preparer(Path(folder), chat_template, limits)
     while True:
-        rows = msgspec.msgpack.decode(link.recv_bytes(), type=list[tuple[bytes, str]])
+        probe, task = msgspec.msgpack.decode(link.recv_bytes(), type=tuple[Probe | None, list[tuple[bytes, str]]])
         answer: list[Prepared] | str
         try:
-            answer = [preparer.prepare(text, Options.model_validate_json(options)) for text, options in rows]
+            rows = [(text, Options.model_validate_json(options)) for text, options in task]
+            answer = [preparer.inspect(*row, probe) if probe else preparer.prepare(*row) for row in rows]
         except BulkheadError as error:
             answer = error.wire()
         link.send_bytes(msgspec.msgpack.encode(answer))

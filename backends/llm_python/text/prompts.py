@@ -2,12 +2,15 @@
 
 from pathlib import Path
 
+import msgspec
 from msgspec import Struct
 
 from llm_python.contract.admission import admit, too_long
 from llm_python.contract.errors import InvalidRequestError, quote
-from llm_python.contract.limits import MAX_TEXT_BYTES, Limits
+from llm_python.contract.limits import MAX_TEXT_BYTES, MAX_TOKENIZE_BYTES, Limits
 from llm_python.contract.options import Options, read_json
+from llm_python.contract.results import Probe, Reading
+from llm_python.text.grammar import GrammarCompiler
 from llm_python.text.record import read_record, read_tokenizer
 from llm_python.text.template import ChatTemplate
 
@@ -16,6 +19,7 @@ class Prepared(Struct, frozen=True):
     ids: list[int]
     options: str  # JSON, with bad words as token ids
     echo: str  # what the answer starts with
+    reply: bytes = b""  # to a probe
 
 
 class Preparer:
@@ -23,22 +27,14 @@ class Preparer:
         record = read_record(folder)
         self._tokenizer = read_tokenizer(folder)
         self._template = ChatTemplate(chat_template or record.chat_template, record.special_tokens)
+        self._grammars = GrammarCompiler(folder)
         self._limits = limits
 
     def prepare(self, text_input: bytes, options: Options) -> Prepared:
-        try:
-            text = text_input.decode()
-        except UnicodeDecodeError as error:
-            raise InvalidRequestError(f"text_input is not valid UTF-8: {error.reason} at byte {error.start}") from None
-        if options.prompt_format == "ids":
-            ids = read_json("text_input", text)
-            if not isinstance(ids, list) or set(map(type, ids)) - {int}:
-                raise InvalidRequestError(f"text_input is {quote(ids)}: it should be a JSON array of token ids")
-        elif options.prompt_format == "messages":
-            text = self._template.render(read_json("text_input", text))
-            ids = self._encode(text, options, add_special_tokens=False)  # the template has added its own
-        else:
-            ids = self._encode(text, options, add_special_tokens=True)
+        text = self._text(text_input, options)
+        ids = _read_ids(text) if options.prompt_format == "ids" else self._encode(text, options)
+        for grammar in options.grammars():
+            self._grammars.matcher(grammar)
 
         if options.bad_words:
             spellings = [form for word in options.bad_words for form in (word, " " + word.lstrip())]
@@ -53,13 +49,39 @@ class Preparer:
             text = self._tokenizer.decode(prompt, skip_special_tokens=options.skip_special_tokens)
         return Prepared(prompt, options.to_json(), text)
 
-    def _encode(self, text: str, options: Options, add_special_tokens: bool) -> list[int]:
+    def inspect(self, text_input: bytes, options: Options, probe: Probe) -> Prepared:
+        """Answers `render` or `tokenize`. The text may be longer than the model takes."""
+        text = self._text(text_input, options)
+        if options.prompt_format == "ids":
+            ids = admit(_read_ids(text), options, self._limits)[0].prompt
+            text = self._tokenizer.decode(ids, skip_special_tokens=options.skip_special_tokens)
+        reading = Reading(text)
+        if probe == "tokenize":
+            if len(text.encode()) > MAX_TOKENIZE_BYTES:
+                raise InvalidRequestError(f"the text is {len(text.encode())} bytes: the limit is {MAX_TOKENIZE_BYTES}")
+            found = self._tokenizer.encode(text, add_special_tokens=options.prompt_format == "text")
+            kept = slice(-(options.truncate or 0), None)
+            reading = Reading(text, found.ids[kept], found.offsets[kept])
+        return Prepared([0], "", "", msgspec.json.encode(reading))
+
+    def _text(self, text_input: bytes, options: Options) -> str:
+        try:
+            text = text_input.decode()
+        except UnicodeDecodeError as error:
+            raise InvalidRequestError(f"text_input is not valid UTF-8: {error.reason} at byte {error.start}") from None
+        if options.prompt_format == "messages":
+            variables = {"tools": options.tools} | options.chat_template_kwargs
+            text = self._template.render(read_json("text_input", text), variables)
         try:
             size = len(text.encode())
         except UnicodeEncodeError as error:
             raise InvalidRequestError(f"the prompt has the lone surrogate {quote(text[error.start])}") from None
         if size > MAX_TEXT_BYTES:
             raise InvalidRequestError(f"the prompt is {size} bytes: the limit is {MAX_TEXT_BYTES}")
+        return text
+
+    def _encode(self, text: str, options: Options) -> list[int]:
+        add_special_tokens = options.prompt_format == "text"  # a template adds its own
         # A text far past the limit is known by a piece of it. A cut changes only the few tokens beside it.
         limit = self._limits.max_input_tokens
         wanted = min(options.truncate or limit, limit) + 256
@@ -76,3 +98,10 @@ class Preparer:
     def _ids(self, text: str, add_special_tokens: bool) -> list[int]:
         ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
+
+
+def _read_ids(text: str) -> list[int]:
+    ids = read_json("text_input", text)
+    if not isinstance(ids, list) or set(map(type, ids)) - {int}:
+        raise InvalidRequestError(f"text_input is {quote(ids)}: it should be a JSON array of token ids")
+    return ids

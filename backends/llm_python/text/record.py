@@ -19,6 +19,7 @@ class Record(msgspec.Struct, frozen=True):
     eos_ids: tuple[int, ...]
     chat_template: str | None
     special_tokens: dict[str, str | list[str]]
+    sampling: dict[str, int | float] = {}  # the options that generation_config.json recommends
 
 
 def read_record(folder: Path) -> Record:

@@ -58,7 +58,7 @@ class ChatTemplate:
         self._template: jinja2.Template | None = None
         self._names = {"tools": None, "documents": None, "add_generation_prompt": True, **special_tokens}
 
-    def render(self, messages: Any) -> str:
+    def render(self, messages: Any, variables: Mapping[str, Any] = {}) -> str:
         if self._source is None:
             raise InvalidRequestError(
                 "this model has no chat template; send text, or start the server with chat_template"
@@ -72,7 +72,7 @@ class ChatTemplate:
         messages = [_plain_message(number, message) for number, message in enumerate(messages)]
         try:
             self._template = self._template or _compile(self._source)
-            return self._template.render(self._names, messages=messages)
+            return self._template.render({**self._names, **variables}, messages=messages)
         except Exception as error:
             raise InvalidRequestError(f"the chat template refuses these messages: {str(error)[:500]}") from None
 

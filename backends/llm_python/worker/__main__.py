@@ -54,10 +54,11 @@ class Worker:
         while True:
             for order in self._inbox.drain() if loop.busy else [self._wait(), *self._inbox.drain()]:
                 if isinstance(order.body, Submit):
-                    loop.scheduler.submit(order.body.sequence, order.body.job)
+                    loop.constraints.submit(order.body.sequence, order.body.job)
                 elif isinstance(order.body, Cancel):
-                    loop.scheduler.close(order.body.sequence)
+                    loop.constraints.close(order.body.sequence)
             self._report(Stepped(loop.step(), loop.scheduler.load()))
+            self._pulse.moved()  # also by a step that only waited for a grammar
 
     def _follow(self, runner: Runner) -> None:
         gc.freeze()

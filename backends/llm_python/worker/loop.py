@@ -6,14 +6,18 @@ penalties and bans always see every earlier token. On a CPU each step is over wh
 """
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 from bulkhead_kernels.ops import BLOCK_SIZE
 from llm_python.contract.jobs import Update
 from llm_python.contract.messages import Plan
 from llm_python.engine.scheduler import Scheduler, Step
+from llm_python.models.architecture import read_architecture
+from llm_python.worker.constraints import Constraints
 from llm_python.worker.runner import Runner
 from llm_python.worker.sampler import Drawn, Sampler
+from llm_python.worker.steering import Steering
 
 
 class _InFlight(NamedTuple):
@@ -27,14 +31,20 @@ class StepLoop:
         setup = runner.setup
         self.scheduler = Scheduler(runner.blocks, BLOCK_SIZE, setup.step_tokens, setup.prefix_caching)
         self._runner, self._tell_ranks = runner, tell_ranks
-        self._sampler = Sampler(runner.ops, setup.vocabulary)
+        self.constraints = Constraints(self.scheduler, Path(setup.record))
+        rows = read_architecture(setup.record).embedding_rows
+        steering = Steering(setup.vocabulary, rows, runner.device, self.constraints.allowed)
+        self._sampler = Sampler(runner.ops, setup.vocabulary, steering)
         self._in_flight: _InFlight | None = None
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting or self._in_flight)
+        return bool(self.scheduler.running or self.scheduler.waiting or self._in_flight or self.constraints.compiling)
 
     def step(self) -> list[Update]:
+        return self.constraints.settle(self._advance())
+
+    def _advance(self) -> list[Update]:
         step = self.scheduler.schedule()
         if step is None:
             return self._record()

@@ -13,6 +13,7 @@ from llm_python.contract.jobs import Token
 from llm_python.engine.sequence import Sequence
 from llm_python.worker.batch import upload
 from llm_python.worker.penalties import Penalties, has_penalties
+from llm_python.worker.steering import Steering
 
 _LOWEST = float(np.finfo(np.float32).min)
 
@@ -46,8 +47,8 @@ class Drawn:
 
 
 class Sampler:
-    def __init__(self, ops: Ops, vocabulary: int) -> None:
-        self._ops, self._vocabulary = ops, vocabulary
+    def __init__(self, ops: Ops, vocabulary: int, steering: Steering) -> None:
+        self._ops, self._vocabulary, self._steering = ops, vocabulary, steering
         self._penalties: WeakKeyDictionary[Sequence, Penalties] = WeakKeyDictionary()
 
     def sample(self, logits: Tensor, sequences: list[Sequence]) -> Drawn:
@@ -60,11 +61,12 @@ class Sampler:
         temperature, top_p, min_p, typical_p = upload(list(zip(*filters, strict=True)), np.float32, logits.device)
         top_k, key = upload(list(zip(*keys, strict=True)), np.int64, logits.device)
 
-        changed = self._penalise(logits, sequences)
-        ids = self._ops.sample(logits, self._vocabulary, Draw(temperature, top_k, top_p, min_p, typical_p, key))
         alternatives = {row: option.top_logprobs for row, option in enumerate(options) if option.log_probs}
+        steered = self._steering.apply(logits, sequences)
+        changed = self._penalise(steered, sequences)
+        ids = self._ops.sample(steered, self._vocabulary, Draw(temperature, top_k, top_p, min_p, typical_p, key))
         if alternatives and changed:
-            logits.view(-1)[changed[0]] = changed[1]  # log probabilities are the model's own
+            steered.view(-1)[changed[0]] = changed[1]  # log probabilities are the model's own
         return self._with_scores(logits, ids, alternatives)
 
     def score(self, logits: Tensor, rows: list[tuple[Sequence, int]]) -> Drawn:

@@ -20,6 +20,7 @@ _EVERYTHING = Sampling(
     bad_word_ids=((1,), (0, 0)),
     log_probs=True,
     top_logprobs=2,
+    watermark=True,
 )
 
 
