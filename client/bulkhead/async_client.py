@@ -40,7 +40,7 @@ class AsyncClient:
 
     async def generate(self, prompt: Prompt, **options: Any) -> Generation:
         """The whole answer, without the prompt."""
-        return wire.whole([part async for part in self._request(prompt, options, stream=False)])
+        return wire.whole([part async for part in self.request(prompt, options, stream=False)])
 
     async def chat(self, messages: Messages, **options: Any) -> Generation:
         """The assistant's next turn. To stream it, pass the messages to `stream`."""
@@ -48,7 +48,25 @@ class AsyncClient:
 
     def stream(self, prompt: Prompt, **options: Any) -> AsyncGenerator[Generation, None]:
         """The answer in increments. Closing the generator stops the server's work."""
-        return self._request(prompt, options, stream=True)
+        return self.request(prompt, options, stream=True)
+
+    async def request(
+        self, prompt: Prompt, options: Mapping[str, Any], stream: bool
+    ) -> AsyncGenerator[Generation, None]:
+        """Each sequence's increments, or its whole answer. The request is complete once each has finished."""
+        checked, inputs = wire.encode_request(prompt, options, stream)
+        unfinished = checked.num_return_sequences
+        try:
+            async with contextlib.aclosing(self._call(inputs)) as results:
+                async for result in results:
+                    for part in wire.decode_response(result):
+                        unfinished -= part.finish_reason is not None
+                        yield part
+        except UnavailableError:
+            if unfinished:
+                raise
+        if unfinished:
+            raise self._cut_short()
 
     async def generate_batch(
         self, prompts: Iterable[Prompt], concurrency: int = DEFAULT_CONCURRENCY, **options: Any
@@ -115,12 +133,14 @@ class AsyncClient:
         prompt: Prompt = "",
         options: Mapping[str, Any] = {},
     ) -> Reply:
-        inputs = wire.encode_request(prompt, options, stream=False)
+        _, inputs = wire.encode_request(prompt, options, stream=False)
         try:
             async with asyncio.timeout(timeout):
                 results = [result async for result in self._call(inputs, {PROBE_PARAMETER: probe})]
         except TimeoutError:
             raise UnavailableError(f"the server at {self.url} did not answer in {timeout:g} s") from None
+        if not results:
+            raise self._cut_short()
         return msgspec.json.decode(results[0].as_numpy("details")[0], type=kind)
 
     async def _patiently(
@@ -129,43 +149,28 @@ class AsyncClient:
         pause = 0.05
         while True:
             try:
-                return number, wire.whole([part async for part in self._request(prompt, options, stream=False)])
+                return number, wire.whole([part async for part in self.request(prompt, options, stream=False)])
             except OverloadedError:
                 await asyncio.sleep(pause * random.uniform(0.5, 1.5))
                 pause = min(2 * pause, 2)
             except BulkheadError as error:
                 return number, error
 
-    async def _request(
-        self, prompt: Prompt, options: Mapping[str, Any], stream: bool
-    ) -> AsyncGenerator[Generation, None]:
-        async with contextlib.aclosing(self._call(wire.encode_request(prompt, options, stream))) as results:
-            async for result in results:
-                for part in wire.decode_response(result):
-                    yield part
-
     async def _call(self, inputs: list[Any], parameters: dict[str, Any] | None = None) -> AsyncGenerator[Any, None]:
         async def one_request() -> AsyncIterator[dict[str, Any]]:
-            yield {
-                "model_name": self.model,
-                "inputs": inputs,
-                "parameters": parameters,
-                "enable_empty_final_response": True,
-            }
+            yield {"model_name": self.model, "inputs": inputs, "parameters": parameters}
 
         self._connection = self._connection or aio.InferenceServerClient(self.url, channel_args=list(_CHANNEL.items()))
         responses = self._connection.stream_infer(one_request())
-        final = False
         try:
             async for result, error in responses:
                 if error:
                     raise wire.typed_error(error, self.url)
-                final = result.get_response().parameters["triton_final_response"].bool_param
                 yield result
         except (InferenceServerException, grpc.RpcError) as error:
-            if not final:
-                raise wire.typed_error(error, self.url) from None
+            raise wire.typed_error(error, self.url) from None
         finally:
             responses.cancel()
-        if not final:
-            raise UnavailableError(f"the server at {self.url} closed the stream before the answer ended")
+
+    def _cut_short(self) -> UnavailableError:
+        return UnavailableError(f"the server at {self.url} closed the stream before the answer ended")

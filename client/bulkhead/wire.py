@@ -13,7 +13,7 @@ from tritonclient.utils import InferenceServerException
 
 from llm_python.contract.errors import BulkheadError, InvalidRequestError, UnavailableError, from_wire, quote
 from llm_python.contract.jobs import FinishReason
-from llm_python.contract.options import parse_options
+from llm_python.contract.options import Options, parse_options
 from llm_python.contract.results import Details, TokenDetail
 
 Messages = Sequence[Mapping[str, Any]]
@@ -53,7 +53,7 @@ def text_tensor(name: str, text: str) -> InferInput:
     return InferInput(name, [1, 1], "BYTES").set_data_from_numpy(np.array([[text.encode()]], dtype=object))
 
 
-def encode_request(prompt: Prompt, options: Mapping[str, Any], stream: bool) -> list[InferInput]:
+def encode_request(prompt: Prompt, options: Mapping[str, Any], stream: bool) -> tuple[Options, list[InferInput]]:
     """Options are checked here as the server would, so that a mistake needs no round trip."""
     fixed: dict[str, Any] = {"stream": stream, "details": True}
     try:
@@ -64,7 +64,7 @@ def encode_request(prompt: Prompt, options: Mapping[str, Any], stream: bool) -> 
     except (TypeError, ValueError) as error:
         raise InvalidRequestError(f"the prompt is {quote(prompt)}: not text, messages or token ids ({error})") from None
     checked = parse_options([{"exclude_input_in_output": True, **options}, fixed])
-    return [text_input, text_tensor("sampling_parameters", checked.to_json())]
+    return checked, [text_input, text_tensor("sampling_parameters", checked.to_json())]
 
 
 def decode_response(result: Any) -> list[Generation]:

@@ -25,6 +25,7 @@ _ACTIVATIONS: dict[str, Any] = {
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
 }
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
 _UNSUPPORTED_SWITCHES = ("apply_residual_connection_post_layernorm", "use_bidirectional_attention")
 
@@ -46,6 +47,8 @@ def write_record(folder: Path, weights: list[Path], target: Path) -> None:
     shape = describe(config, [str(path) for path in weights], quantization_of(folder))
     vocabulary = min(shape.embedding_rows, max(tokenizer.get_vocab().values()) + 1)
     template = tokenizer.chat_template
+    saved = folder / "generation_config.json"
+    recommended = msgspec.json.decode(saved.read_bytes()) if saved.exists() else {}
     record = Record(
         revision=folder.name if folder.parent.name == "snapshots" else None,
         vocabulary=vocabulary,
@@ -53,6 +56,7 @@ def write_record(folder: Path, weights: list[Path], target: Path) -> None:
         eos_ids=tuple(sorted(token for token in _eos_ids(folder, config, tokenizer) if token < vocabulary)),
         chat_template=template.get("default") if isinstance(template, dict) else template,
         special_tokens=tokenizer.special_tokens_map,
+        sampling={name: value for name in _SAMPLING if (value := recommended.get(name)) is not None},
     )
     (target / architecture.FILE).write_bytes(msgspec.json.encode(shape))
     (target / RECORD_FILE).write_bytes(msgspec.json.encode(record))
