@@ -60,8 +60,10 @@ class _Layer:
 
     def awq(self) -> Coded:
         def unpacked(part: str, rows: int) -> Tensor:
-            nibbles = _unpack(self._read(part, rows, _words(self.outputs, "int4")), "int4")
-            return nibbles.unflatten(1, (-1, 8))[..., _AWQ_NIBBLES].flatten(1).T
+            nibbles: Tensor = _unpack(self._read(part, rows, _words(self.outputs, "int4")), "int4").unflatten(
+                1, (-1, 8)
+            )
+            return nibbles[..., _AWQ_NIBBLES].flatten(1).T
 
         scales = self._read("scales", None, self.outputs, dtypes=FLOATS)
         return self._coded("int4", unpacked("qweight", self.inputs), scales.T, unpacked("qzeros", len(scales)), "g_idx")

@@ -42,13 +42,14 @@ class QuantizedPanels:
 
 def _elements(weight: Quantized) -> Tensor:
     """In a 32-bit element, the low half holds the even columns and the high half the odd ones."""
-    codes: Tensor = weight.unpacked().view(torch.uint8)
+    codes = weight.unpacked().view(torch.uint8)
     if weight.kind == "fp8":
         return codes
     halves = codes.unflatten(1, (-1, 4 if weight.kind == "int4" else 2, 2)).mT
     if weight.kind == "int4":
         halves = halves[..., 0::2] | halves[..., 1::2] << 4
-    return halves.contiguous().flatten(1).view(torch.int32)
+    words: Tensor = halves.contiguous().flatten(1).view(torch.int32)
+    return words
 
 
 @routine
