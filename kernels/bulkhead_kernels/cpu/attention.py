@@ -17,9 +17,9 @@ from numba import prange
 from torch import Tensor
 
 from bulkhead_kernels.cpu.host import THREADS, Array, kernel, routine, signed, storage
-from bulkhead_kernels.cpu.pointer import at, take_next
+from bulkhead_kernels.cpu.pointer import at, distance, take_next
 from bulkhead_kernels.cpu.rope import Cache, rotate_and_cache
-from bulkhead_kernels.cpu.tile import PANEL, multiply
+from bulkhead_kernels.cpu.tile import PANEL, multiply, prefetch
 from bulkhead_kernels.cpu.vector import LANES, exponentiate, load, peak_of, store, tanh
 from bulkhead_kernels.ops import BLOCK_SIZE, AttentionLayer, Batch
 
@@ -97,13 +97,18 @@ def _attend(
 
     for block in range(first_block, last_block + 1):
         page, following = table[block] * kv_heads + kv, table[min(block + 1, last_block)] * kv_heads + kv
+        source, ahead = at(keys, page * size * BLOCK_SIZE), (following - page) * size * BLOCK_SIZE
+        if block == last_block:  # each page fetches the next, and the last keys fetch the first values
+            ahead = distance(source, at(values, (table[first_block] * kv_heads + kv) * BLOCK_SIZE * padded))
+        for i in range(0, BLOCK_SIZE, LANES):
+            prefetch(at(key_scales, following * BLOCK_SIZE + i))
         multiply(
             (at(scores, block * BLOCK_SIZE - origin), stride),
             (zeros, signed(0)),
             (queries, size),
-            (at(keys, page * size * BLOCK_SIZE), signed(BLOCK_SIZE)),
+            (source, signed(BLOCK_SIZE)),
             (rows, size, signed(BLOCK_SIZE // PANEL)),
-            (signed(PANEL), (following - page) * size * BLOCK_SIZE),
+            (signed(PANEL), ahead),
         )
         for i in range(0, BLOCK_SIZE, LANES):
             units = load(at(key_scales, page * BLOCK_SIZE), i, BLOCK_SIZE, 0.0)

@@ -61,16 +61,33 @@ def threads_for(elements: int) -> int:
     return THREADS if elements >= 16384 else 1
 
 
+class _Arena:
+    """Cuts arrays from large pieces, for which numpy asks for huge pages. Weights stream much faster from those."""
+
+    _PIECE = 64 * 2**20
+
+    def __init__(self) -> None:
+        self._rest = np.empty(0, np.uint8)
+
+    def take(self, size: int) -> Array:
+        if size + 64 > len(self._rest):
+            self._rest = np.empty(max(size + 64, self._PIECE), np.uint8)
+        start = -self._rest.ctypes.data % 64
+        taken, self._rest = self._rest[start : start + size], self._rest[start + size :]
+        return taken
+
+
+_ARENA = _Arena()
+
+
 def storage(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[torch.Tensor, Array]:
     """Untouched memory on a cache line's boundary, as a tensor and as the array that kernels take.
 
-    It comes from numpy, which asks for huge pages. Numba has no 16-bit floats, so other dtypes stand in.
+    Numba has no 16-bit floats, so other dtypes stand in.
     """
     if dtype == torch.float16 and not HAS_FLOAT16:
         dtype = torch.float32
-    size = math.prod(shape) * dtype.itemsize
-    raw = np.empty(size + 64, np.uint8)
-    aligned = raw[-raw.ctypes.data % 64 :][:size]
+    aligned = _ARENA.take(math.prod(shape) * dtype.itemsize)
     stand_in = _STAND_INS.get(dtype, str(dtype).removeprefix("torch."))
     return torch.from_numpy(aligned).view(dtype).view(shape), aligned.view(stand_in).reshape(shape)
 

@@ -40,7 +40,7 @@ def _multiply_panels(out: Array, x: Array, panels: Array, bias: Array, first: in
     rows, depth = x.shape
     width = out.shape[1]
     # Many rows take long enough over one panel to fetch the next. Few rows only stream.
-    ahead = depth * PANEL if rows > TILE_ROWS else 64 * PANEL
+    ahead = depth * PANEL if rows > TILE_ROWS else 128 * PANEL
     block_depth = _BLOCK_DEPTH if rows > TILE_ROWS else depth
     for row in range(0, rows, _BLOCK_ROWS):
         target = (at(out, row * width + first * PANEL), width)

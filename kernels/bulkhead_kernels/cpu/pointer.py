@@ -47,6 +47,17 @@ def at(_: Any, base: Any, offset: Any) -> Any:
 
 
 @intrinsic
+def distance(_: Any, origin: Any, target: Any) -> Any:
+    """How many of its own elements `origin` lies before `target`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        first, last = (builder.ptrtoint(pointer, cgutils.intp_t) for pointer in args)
+        return builder.sdiv(builder.sub(last, first), cgutils.intp_t(context.get_abi_sizeof(context.get_data_type(origin.dtype))))
+
+    return types.intp(origin, target), emit
+
+
+@intrinsic
 def read(_: Any, pointer: Any, index: Any) -> Any:
     """pointer[index] as float32, from any stored dtype."""
 

@@ -18,8 +18,11 @@ from bulkhead_kernels.cpu.vector import emit_fma, emit_splat
 
 PANEL = 2 * NATIVE_LANES
 TILE_ROWS = 12 if REGISTERS == 32 else 6
-WIDE_TILE_ROWS = TILE_ROWS // 3
-"""With this few rows, one panel has too few independent sums to keep the core busy, and a tile takes two."""
+WIDE_TILE_ROWS = 0 if NATIVE_LANES == 16 else TILE_ROWS // 3
+"""With this few rows, one panel has too few independent sums to keep the core busy, and a tile takes two.
+
+Where a panel is a whole cache line wide, memory is the limit anyway, and delivers one stream faster than two.
+"""
 
 _SHAPES = [(rows, 1) for rows in range(1, TILE_ROWS + 1)] + [(rows, 2) for rows in range(1, WIDE_TILE_ROWS + 1)]
 _FLOATS = ir.VectorType(FLOAT, NATIVE_LANES)
@@ -44,6 +47,11 @@ def emit_prefetch(builder: Any, address: Any) -> None:
     function_type = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, INT32, INT32, INT32])
     prefetch = cgutils.get_or_insert_function(builder.module, function_type, "llvm.prefetch.p0")
     builder.call(prefetch, [builder.bitcast(address, cgutils.voidptr_t), INT32(0), INT32(2), INT32(1)])
+
+
+@intrinsic
+def prefetch(_: Any, pointer: Any) -> Any:
+    return types.void(pointer), lambda context, builder, signature, args: emit_prefetch(builder, args[0])
 
 
 def emit_shapes(builder: Any, chosen: Any, shapes: list[tuple[int, int]], emit: Callable[[int, int], None]) -> None:
