@@ -73,9 +73,7 @@ def main() -> None:
         server.process.wait(60)
     if left := list(filter(is_running, family)):
         raise RuntimeError(f"processes were left: {left}")
-    print(
-        f"{dict(sorted(faults.items()))}\n{restarts:.0f} restarts; {finished} streams ended unchanged; no process is left"
-    )
+    print(f"{dict(sorted(faults.items()))}\n{restarts:.0f} restarts; {finished} streams unchanged; no process is left")
 
 
 if __name__ == "__main__":

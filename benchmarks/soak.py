@@ -41,7 +41,7 @@ def _message(inputs: dict[str, Any], number: int) -> Any:
 
 
 def _wave(stub: Any, chance: random.Random) -> None:
-    """On the raw gRPC stream, where an error carries its request's id. The stream is read until the server closes it."""
+    """On the raw gRPC stream, where an error carries its request's id. It is read until the server closes it."""
     endless = {"text_input": "Go on", "max_tokens": 2000, "ignore_eos": True}
     doomed = stub.ModelStreamInfer(_message(endless | {"stream": i % 2 == 0}, i) for i in range(_CANCELLED))
     if chance.random() < 0.5:

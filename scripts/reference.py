@@ -59,17 +59,18 @@ def page() -> str:
 
 ## Options of a request
 
-Each may stand in the JSON object `sampling_parameters`, and is a keyword of the Python clients. Those with a tensor type
-are also inputs of the ensemble, of shape `[B, 1]`, or `[B, n]` for a list. Null means unset. A misspelt option, or two
-different values for one, is an error.
+Each may stand in the JSON object `sampling_parameters`, and is a keyword of the Python clients. Those with a tensor
+type are also inputs of the ensemble, of shape `[B, 1]`, or `[B, n]` for a list. Null means unset. A misspelt option,
+or two different values for one, is an error.
 
 {_table(("Option", "Tensor", "Values", "Default", "Meaning"), option_rows)}
 ## Settings of the server
 
 They live in `model_repository/llm/1/model.json`, a JSON object whose `format_version` is {settings.FORMAT_VERSION}. \
 Each is also a variable
-(`BULKHEAD_MODEL_ID`) and a flag of `serve`, `init` and `doctor` (`--model-id`). Flags override variables, which override
-the file. An unknown key is an error. Addresses and ports apply only to `serve`; the stock tritonserver takes its own flags.
+(`BULKHEAD_MODEL_ID`) and a flag of `serve`, `init` and `doctor` (`--model-id`). Flags override variables, which
+override the file. An unknown key is an error. Addresses and ports apply only to `serve`; the stock tritonserver takes
+its own flags.
 
 {_table(("Setting", "Values", "Default", "Meaning"), setting_rows)}
 `BULKHEAD_CACHE` (by default `~/.cache/bulkhead`) must be writable. It holds model records, compiled kernels and passed

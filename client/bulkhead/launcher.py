@@ -2,11 +2,8 @@
 
 import asyncio
 import contextlib
-import signal
 import socket
 import tempfile
-import time
-import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,17 +11,15 @@ import uvicorn
 
 from bulkhead.async_client import AsyncClient
 from bulkhead.gateway.app import create_app
-from bulkhead.process import ServerProcess
+from bulkhead.process import ServerProcess, Signals
 from bulkhead.repository import repository_files, write_files
 from bulkhead.screen import Screen
 from bulkhead.tritonserver import LOOPBACK, Tritonserver, check_shared_memory
 from llm_python.contract.errors import BulkheadError, SetupError
 from llm_python.contract.resolver import read_resolution, start_resolver
 from llm_python.contract.results import Health
-from llm_python.contract.settings import Settings
+from llm_python.contract.settings import VARIABLES, Settings
 
-_DRAIN_SECONDS = 600
-_UNLOAD_SECONDS = 5
 _UNANSWERED_PROBES = 6
 _PROBE_SECONDS = 10
 _FAILED_STARTS = 4
@@ -54,11 +49,10 @@ class Launcher:
         self._client = AsyncClient(f"{self._local}:{settings.grpc_port}")
         self._name = settings.served_model_name or settings.model_id
         self._phase: Health | None = Health("loading", self._name)  # None while tritonserver speaks for itself
-        self._signals = 0
         self._served = False
 
     async def run(self) -> None:
-        settings = self._settings
+        settings, self._signals = self._settings, Signals()
         check_shared_memory()
         with contextlib.ExitStack() as cleanup:
             listener = cleanup.enter_context(_listen(settings.hostname, settings.port, "port"))
@@ -69,9 +63,6 @@ class Launcher:
                 uvicorn.Config(create_app(self._health), log_level="warning", timeout_graceful_shutdown=1)
             )
             serving = asyncio.create_task(gateway.serve([listener]))
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-                if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:  # nohup ignores it
-                    asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
             try:
                 repository = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="bulkhead-")))
                 write_files(repository, repository_files(settings))
@@ -82,9 +73,6 @@ class Launcher:
                 gateway.should_exit = True
                 await serving
                 await self._client.close()
-
-    def _on_signal(self) -> None:
-        self._signals += 1
 
     async def _health(self) -> Health:
         try:
@@ -97,7 +85,7 @@ class Launcher:
         self._screen.notice(f"preparing {self._settings.model_id}")
         with start_resolver(self._settings, refresh=True) as child:
             while child.poll() is None:
-                if self._signals:
+                if self._signals.count:
                     child.kill()
                     return False
                 await asyncio.sleep(0.02)
@@ -106,18 +94,21 @@ class Launcher:
 
     async def _keep_serving(self, repository: Path) -> None:
         failed_starts = 0
-        while not self._signals:
+        while not self._signals.count:
             self._screen.progress("starting tritonserver")
             self._screen.error = None
-            process = ServerProcess(self._server, self._arguments(repository), self._screen.read)
+            # The settings are all in model.json by now, where a variable would override a flag.
+            process = ServerProcess(self._server, self._arguments(repository), self._screen.read, hidden=VARIABLES)
             try:
                 fault = await self._until_ready(process)
                 failed_starts = failed_starts + 1 if fault else 0
-                if not fault and not self._signals:
+                if not fault and not self._signals.count:
                     self._screen.show_summary(self._addresses())
                     fault = await self._watch(process)
                     if not fault:
-                        await self._drain(process)
+                        self._phase = Health("draining", self._name)
+                        self._screen.notice("stopping once open streams have ended; a second signal stops at once")
+                        await process.stop(self._signals)
             finally:
                 await asyncio.to_thread(process.kill)
             if (
@@ -131,7 +122,7 @@ class Launcher:
                 self._phase = Health("recovering", self._name, fault)
 
     async def _until_ready(self, process: ServerProcess) -> str | None:
-        while not self._signals:
+        while not self._signals.count:
             if fault := process.fault(loaded=False):
                 return fault
             with contextlib.suppress(BulkheadError):
@@ -146,7 +137,7 @@ class Launcher:
         """Returns the fault that calls for a restart, or None for a signal."""
         probing = asyncio.create_task(self._until_unanswered())
         try:
-            while not self._signals:
+            while not self._signals.count:
                 if fault := process.fault(loaded=True):
                     return fault
                 if probing.done():
@@ -168,33 +159,12 @@ class Launcher:
                 if failures == _UNANSWERED_PROBES:
                     return str(error)
 
-    async def _drain(self, process: ServerProcess) -> None:
-        """Triton can wait out its whole timeout for requests that are long gone, so we count the open ones too."""
-        self._phase = Health("draining", self._name)
-        self._screen.notice("stopping once open streams have ended; a second signal stops at once")
-        process.terminate()
-        busy_at = time.monotonic()
-        while not process.ending and self._signals < 2 and time.monotonic() < busy_at + _UNLOAD_SECONDS:
-            if await asyncio.to_thread(self._has_open_requests):
-                busy_at = time.monotonic()
-            await asyncio.sleep(0.1)
-
-    def _has_open_requests(self) -> bool:
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with (
-            contextlib.suppress(OSError),
-            direct.open(f"http://{self._local}:{self._settings.metrics_port}/metrics", timeout=1) as page,
-        ):
-            return any(line.startswith(b"bulkhead_requests_") and float(line.split()[-1]) for line in page)
-        return False
-
     def _arguments(self, repository: Path) -> list[str]:
         settings = self._settings
         ports = {"http": settings.http_port, "grpc": settings.grpc_port, "metrics": settings.metrics_port}
         return [
             f"--model-repository={repository}",
             "--disable-auto-complete-config",
-            f"--exit-timeout-secs={_DRAIN_SECONDS}",
             *(f"--{protocol}-address={self._address}" for protocol in ports),
             *(f"--{protocol}-port={port}" for protocol, port in ports.items()),
         ]

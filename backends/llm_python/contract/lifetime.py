@@ -20,7 +20,8 @@ def python(module: str, *arguments: str) -> list[str]:
 
 
 def describe_exit(code: int) -> str:
-    return f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+    name = {number.value: number.name for number in signal.Signals}.get(-code, f"signal {-code}")
+    return f"was ended by {name}" if code < 0 else f"exited with status {code}"
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from llm_python.contract.jobs import FinishReason, Token, Update
 from llm_python.contract.options import Options
 from llm_python.contract.results import Details, TokenDetail
 from llm_python.steps.envelopes import Row, strings
-from llm_python.text.detokenizer import Detokenizer, Vocabulary
+from llm_python.text.detokenizer import CONTEXT_TOKENS, Detokenizer, Vocabulary
 from llm_python.text.stops import StopMatcher
 
 Outputs = dict[str, NDArray[Any]]
@@ -24,14 +24,17 @@ class _Transcript:
         self.row, self.options, self.batch_index, self.index = row, options, batch_index, index
         self._vocabulary = vocabulary
         context = [] if options.prompt_format == "messages" else row.last_ids
+        # The end of an earlier try is replayed, so that the same text is held back as it was then.
+        skipped = max(0, len(options.resume_ids) - 4 * max(map(len, options.stop_words), default=0) - CONTEXT_TOKENS)
+        context = [*context, *options.resume_ids[:skipped]][-CONTEXT_TOKENS:]
         self._detokenizer = vocabulary and Detokenizer(vocabulary, context, options.skip_special_tokens)
         self._stops = StopMatcher(options.stop_words)
         self.text: list[str] = []
         self.tokens: list[tuple[Token, str]] = []
         self._prompt: list[Token] = []
-        self.count, self._cached, self.log_prob = 0, 0, 0.0
+        self.count, self._cached, self.log_prob = skipped, 0, 0.0
         self.finish: FinishReason | None = None
-        for token in options.resume_ids:  # replayed, so that the same text is held back as in the earlier try
+        for token in options.resume_ids[skipped:]:
             self._push(Token(token), silent=False)
         self.clear()
         self.text.append(row.echo)

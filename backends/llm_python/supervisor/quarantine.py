@@ -56,6 +56,6 @@ class Quarantine:
         self._alone = len(self._on_trial) == 1
 
     def _suspects(self, sequences: Collection[int]) -> list[int]:
-        """Only those that saw the most deaths: bystanders that are accused anew would keep the halves from shrinking."""
+        """Only those that saw the most deaths: bystanders accused anew would keep the halves from shrinking."""
         most = max([2, *(self._deaths[sequence] for sequence in sequences)])
         return sorted(sequence for sequence in sequences if self._deaths[sequence] == most)

@@ -52,7 +52,9 @@ def distance(_: Any, origin: Any, target: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         first, last = (builder.ptrtoint(pointer, cgutils.intp_t) for pointer in args)
-        return builder.sdiv(builder.sub(last, first), cgutils.intp_t(context.get_abi_sizeof(context.get_data_type(origin.dtype))))
+        return builder.sdiv(
+            builder.sub(last, first), cgutils.intp_t(context.get_abi_sizeof(context.get_data_type(origin.dtype)))
+        )
 
     return types.intp(origin, target), emit
 
