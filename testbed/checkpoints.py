@@ -69,9 +69,9 @@ def sentencepiece_tokenizer() -> Any:
 
 
 def tiny_config(family: str, **changes: Any) -> Any:
-    values = {"vocab_size": VOCABULARY, "num_hidden_layers": 2, "max_position_embeddings": 2048}
-    values |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
-    return transformers.AutoConfig.for_model(family, initializer_range=0.2, **values | CONFIGS[family] | changes)
+    values: dict[str, Any] = {"vocab_size": VOCABULARY, "num_hidden_layers": 2, "max_position_embeddings": 2048}
+    values |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0, "initializer_range": 0.2}
+    return transformers.AutoConfig.for_model(family, **values | CONFIGS[family] | changes)
 
 
 def write_tiny(folder: Path, family: str, shard_size: str = "1GB", **changes: Any) -> Path:

@@ -9,9 +9,7 @@ import venv
 from collections.abc import Sequence
 from pathlib import Path
 
-from testbed.server import ROOT
-
-TOOLS = Path(os.environ.get("BULKHEAD_TEST_TOOLS") or ROOT / ".tools")
+TOOLS = Path(os.environ.get("BULKHEAD_TEST_TOOLS") or Path(__file__).parent.parent / ".tools")
 
 
 def environment(name: str, *installs: Sequence[str]) -> Path:

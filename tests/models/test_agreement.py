@@ -7,23 +7,10 @@ import pytest
 import torch
 import transformers
 
-from llm_python.contract.jobs import Job, Sampling
 from llm_python.models.families import FAMILIES
-from testbed.checkpoints import CONFIGS, Oracle, prose, tiny_config, write_random, write_tiny
+from testbed.agreement import errors, worst
+from testbed.checkpoints import CONFIGS, prose, tiny_config, write_random, write_tiny
 from testbed.engine import LocalEngine, engine
-
-SAMPLED = Sampling(seed=1, temperature=1.0, log_probs=True)
-PROMPTS = [[(7 * i + length) % 400 for i in range(length)] for length in (1, 33, 90)]
-
-
-def errors(runner, model_id, prompts=PROMPTS, tokens=12):
-    oracle, outputs = Oracle(model_id), runner.run([Job(prompt, tokens, SAMPLED) for prompt in prompts])
-    pairs = zip(prompts, outputs, strict=True)
-    return [oracle.errors(prompt, [t.id for t in output], [t.log_prob for t in output]) for prompt, output in pairs]
-
-
-def worst(runner, model_id):
-    return max(error.max() for error in errors(runner, model_id))
 
 
 def test_every_family_has_a_tiny_checkpoint():
