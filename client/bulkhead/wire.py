@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import grpc
@@ -63,8 +64,22 @@ def encode_request(prompt: Prompt, options: Mapping[str, Any], stream: bool) -> 
         text_input = text_tensor("text_input", prompt)
     except (TypeError, ValueError) as error:
         raise InvalidRequestError(f"the prompt is {quote(prompt)}: not text, messages or token ids ({error})") from None
-    checked = parse_options([{"exclude_input_in_output": True, **options}, fixed])
-    return checked, [text_input, text_tensor("sampling_parameters", checked.to_json())]
+    checked = parse_options([{"exclude_input_in_output": True, **options, "image": _read(options.get("image"))}, fixed])
+    inputs = [text_input, text_tensor("sampling_parameters", checked.to_json())]
+    if checked.image:
+        images = np.array([checked.image], dtype=object)
+        inputs.append(InferInput("image", list(images.shape), "BYTES").set_data_from_numpy(images))
+    return checked, inputs
+
+
+def _read(image: Any) -> Any:
+    """Only a Path is read. A string, which may have come from someone else, is never taken for a file's name."""
+    if isinstance(image, list | tuple):
+        return [_read(each) for each in image]
+    try:
+        return image.read_bytes() if isinstance(image, Path) else image
+    except OSError as error:
+        raise InvalidRequestError(f"cannot read the image {image}: {error.strerror}") from None
 
 
 def decode_response(result: Any) -> list[Generation]:

@@ -2,11 +2,11 @@
 
 import hashlib
 import secrets
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from llm_python.contract.errors import InvalidRequestError, OverloadedError, quote
 from llm_python.contract.jobs import Job, Sampling
-from llm_python.contract.limits import MAX_LISTED_TOKENS, Limits
+from llm_python.contract.limits import MAX_IMAGE_BYTES, MAX_IMAGES, MAX_LISTED_TOKENS, MAX_OPEN_IMAGE_BYTES, Limits
 from llm_python.contract.options import Options
 
 
@@ -20,6 +20,24 @@ def check_room(open_sequences: int, wanted: int, limits: Limits) -> None:
         )
 
 
+def check_room_for_images(open_jobs: Iterable[Job], wanted: Iterable[Job]) -> None:
+    """Each sequence holds its own copy of its images until it ends."""
+    size, limit = sum(len(image) for job in wanted for image in job.images), MAX_OPEN_IMAGE_BYTES
+    if size > limit:
+        raise InvalidRequestError(f"the images of all the request's sequences are {size} bytes: the limit is {limit}")
+    if size and size + sum(len(image) for job in open_jobs for image in job.images) > limit:
+        raise OverloadedError(f"the open sequences' images would pass the limit of {limit} bytes; try again later")
+
+
+def check_images(images: Sequence[bytes], limits: Limits) -> None:
+    if images and limits.image_token is None:
+        raise InvalidRequestError("the request has an image, but this model takes only text")
+    if len(images) > MAX_IMAGES:
+        raise InvalidRequestError(f"the prompt has {len(images)} images: the limit is {MAX_IMAGES}")
+    if (size := sum(map(len, images))) > MAX_IMAGE_BYTES:
+        raise InvalidRequestError(f"the prompt's images are {size} bytes: the limit is {MAX_IMAGE_BYTES}")
+
+
 def too_long(length: object, limits: Limits) -> InvalidRequestError:
     return InvalidRequestError(
         f"the prompt has {length} tokens: the limit is {limits.max_input_tokens} (max_input_tokens); "
@@ -29,6 +47,9 @@ def too_long(length: object, limits: Limits) -> InvalidRequestError:
 
 def admit(prompt: Sequence[int], options: Options, limits: Limits) -> list[Job]:
     """One job for each answer that is asked for."""
+    check_images(options.image, limits)
+    if options.image and options.truncate and limits.image_token in prompt[: -options.truncate]:
+        raise InvalidRequestError(f"truncate is {options.truncate}: that would cut an image from {len(prompt)} tokens")
     prompt = list(prompt[-options.truncate :] if options.truncate else prompt)
     max_tokens = _check_lengths(len(prompt), options, limits)
     eos_ids = limits.eos_ids if options.end_id is None else {options.end_id} - {-1}
@@ -56,6 +77,7 @@ def admit(prompt: Sequence[int], options: Options, limits: Limits) -> list[Job]:
             options.prompt_logprobs and not i,
             grammar=grammar,
             cache_salt=salt,
+            images=options.image,
         )
         for i in range(options.num_return_sequences)
     ]

@@ -28,6 +28,14 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     watermark: bool = False
 
 
+class ImageSpan(Struct, frozen=True):
+    """The positions of a prompt that an image fills, and a digest of its file."""
+
+    start: int
+    end: int
+    digest: bytes
+
+
 class Job(Struct, frozen=True):
     prompt: list[int]
     max_tokens: int
@@ -40,6 +48,8 @@ class Job(Struct, frozen=True):
     score_prompt: bool = False
     grammar: Grammar | None = None
     cache_salt: bytes = b""
+    images: tuple[bytes, ...] = ()  # files, until rank 0 has decoded them and found their spans
+    image_spans: tuple[ImageSpan, ...] = ()
 
 
 class Token(Struct, frozen=True, array_like=True, gc=False):

@@ -13,6 +13,11 @@ MAX_LISTED_TOKENS = 16384
 MAX_ALTERNATIVES = 64
 MAX_MESSAGES = 16384
 MAX_TOOLS = 512
+MAX_IMAGES = 64
+MAX_IMAGE_BYTES = 32 * 2**20
+MAX_IMAGE_PIXELS = 120_000_000
+MAX_IMAGE_ASPECT = 200
+MAX_OPEN_IMAGE_BYTES = 2**30
 PREPARATION_SECONDS = 20
 
 
@@ -22,3 +27,4 @@ class Limits(Struct, frozen=True):
     max_total_tokens: int
     max_open_sequences: int
     eos_ids: tuple[int, ...]
+    image_token: int | None = None  # None if the model takes no images

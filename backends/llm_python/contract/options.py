@@ -28,8 +28,8 @@ def _not_a_switch(value: object) -> object:
 
 def _word_list(value: object) -> object:
     """A lone string is a list of one. Clients send an empty string for no words."""
-    words = [value] if isinstance(value, str) else value
-    return [word for word in words if word != ""] if isinstance(words, list | tuple) else words
+    words = [value] if isinstance(value, str | bytes) else value
+    return [word for word in words if word not in ("", b"")] if isinstance(words, list | tuple) else words
 
 
 Integer = Annotated[int, BeforeValidator(_not_a_switch)]
@@ -50,7 +50,6 @@ _GUIDES: dict[str, GrammarKind] = {
     "regex": "regex",
     "ebnf_grammar": "grammar",
 }
-_UNSUPPORTED = "Not supported yet."
 
 
 def _option(default: Any, description: str, **rules: Any) -> Any:
@@ -125,7 +124,9 @@ class Options(BaseModel):
     )
     guided_decoding_guide: Annotated[str, _STRING] = _option("", "A schema, regular expression or grammar.")
     watermark: bool = _option(False, "Favour the green list that the token before selects.")
-    image: Annotated[Any, _STRINGS] = _option(None, _UNSUPPORTED)
+    image: Annotated[tuple[bytes, ...], BeforeValidator(_word_list), _STRINGS] = _option(
+        (), "Image files, as bytes or data URLs. They go at each `<image>`, or else first.", fail_fast=True
+    )
 
     @field_validator("length_penalty")
     @classmethod
@@ -133,14 +134,6 @@ class Options(BaseModel):
         if value not in (0, 1):
             raise ValueError("only 0 or 1 is accepted, because there is no beam search")
         return value
-
-    @model_validator(mode="after")
-    def _supported(self) -> Self:
-        for name in self.model_fields_set:
-            unset: tuple[object, ...] = (None, False, "", [""], [])
-            if Options.model_fields[name].description == _UNSUPPORTED and getattr(self, name) not in unset:
-                raise ValueError(f"{name} is not supported yet")
-        return self
 
     @model_validator(mode="after")
     def _fit_together(self) -> Self:
@@ -183,8 +176,9 @@ class Options(BaseModel):
         return self.return_log_probs or self.top_logprobs > 0
 
     def to_json(self) -> str:
+        """Without the images, which travel as bytes."""
         try:
-            return self.model_dump_json(exclude_unset=True)
+            return self.model_dump_json(exclude_unset=True, exclude={"image"})
         except ValueError as error:
             raise InvalidRequestError(f"an option has a lone surrogate or is not plain JSON: {quote(error)}") from None
 

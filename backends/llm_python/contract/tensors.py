@@ -14,6 +14,7 @@ LLM_INPUTS: Tensors = {
     "input_ids": ("INT32", [-1]),
     "input_lengths": ("INT32", [1]),
     "sampling_parameters": ("STRING", [1]),
+    "image": ("STRING", [-1]),
     "ticket": ("STRING", [1]),
 }
 

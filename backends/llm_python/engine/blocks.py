@@ -6,9 +6,12 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 
-def next_digest(previous: bytes, tokens: Sequence[int]) -> bytes:
-    """A cryptographic hash, so that no prompt can be made to pass for another."""
-    return hashlib.sha256(previous + array("i", tokens).tobytes()).digest()
+def next_digest(previous: bytes, tokens: Sequence[int], images: Iterable[bytes] = ()) -> bytes:
+    """A cryptographic hash, so that no prompt can be made to pass for another. `images` start among the tokens."""
+    digest = hashlib.sha256(previous + array("i", tokens).tobytes()).digest()
+    for image in images:
+        digest = hashlib.sha256(b"image" + digest + image).digest()
+    return digest
 
 
 class BlockPool:

@@ -23,6 +23,7 @@ class Step(NamedTuple):
     plan: Plan
     sampled: list[Sequence]  # the owner of each of the plan's sampled rows
     scored: list[tuple[Sequence, int]]  # the owner of each scored row, and the prompt token that follows it
+    owners: list[Sequence]  # of each of the plan's runs of rows
 
 
 class Scheduler:
@@ -46,7 +47,7 @@ class Scheduler:
             sequence.closed = True
 
     def schedule(self) -> Step | None:
-        step = Step(Plan([], [], [], [], [], []), [], [])
+        step = Step(Plan([], [], [], [], [], []), [], [], [])
         preemptions = self._preemptions
         for sequence in list(self.running.values()):
             at_end = sequence.generated + sequence.sampling >= sequence.job.max_tokens
@@ -121,6 +122,7 @@ class Scheduler:
         plan.tokens.extend(sequence.tokens[first:end])
         if end > len(sequence.tokens):
             plan.tokens.append(~sequence.draw)
+        step.owners.append(sequence)
         plan.positions.append(first)
         plan.counts.append(end - first)
         plan.block_tables.append(sequence.blocks.tobytes())
@@ -149,7 +151,9 @@ class Scheduler:
         digests, size = sequence.digests, self.block_size
         for index in range(len(digests), blocks if self.prefix_caching else 0):
             before = digests[-1] if index else sequence.job.cache_salt
-            digests.append(next_digest(before, sequence.tokens[index * size : (index + 1) * size]))
+            start, end = index * size, (index + 1) * size
+            images = [span.digest for span in sequence.job.image_spans if start <= span.start < end]
+            digests.append(next_digest(before, sequence.tokens[start:end], images))
         return digests
 
     def _fail(self, sequence: Sequence) -> Update | None:

@@ -20,7 +20,7 @@ _UNUSED_BY_QUANTIZED = (
 )
 """Activations and the KV cache are not quantised here, so their scales are not needed."""
 
-_VISION = ("vision_tower.", "multi_modal_projector.")
+_VISION = ("vision_tower.", "multi_modal_projector.", "image_newline")
 _WRAPPERS = re.compile(r"^((model|language_model)\.)+")
 
 
@@ -30,7 +30,7 @@ class Checkpoint:
     def __init__(self, model: Architecture) -> None:
         self._tensors: dict[str, Tensor] = {}
         self._read: set[str] = set()
-        unused = tuple(f".{name}" for name in model.family.buffers) + (
+        unused = tuple(f".{name}" for name in (*model.family.buffers, "position_ids")) + (
             _UNUSED_BY_QUANTIZED if model.quantization else ()
         )
         for path in model.files:
@@ -84,9 +84,9 @@ class Checkpoint:
         self._read.add(name)
         return tensor
 
-    def skip(self, prefixes: tuple[str, ...]) -> None:
-        """Accounts for tensors that this rank has no use for."""
-        self._read |= {name for name in self._tensors if name.startswith(prefixes)}
+    def skip_vision(self) -> None:
+        """Only rank 0 reads those tensors."""
+        self._read |= {name for name in self._tensors if name.startswith(_VISION)}
 
     def check_all_read(self) -> None:
         unread = sorted(self._tensors.keys() - self._read)

@@ -12,7 +12,7 @@ from llm_python.contract.errors import SetupError, quote
 from llm_python.models import architecture
 from llm_python.models.architecture import Architecture, LayerKind, Rope
 from llm_python.models.families import FAMILIES, WRAPPERS, Switch, check_supported
-from llm_python.models.hub import quantization_of
+from llm_python.models.hub import quantization_of, read_json
 from llm_python.models.quantization import Quantization
 from llm_python.text.record import RECORD_FILE, TOKENIZER_FILE, Record
 
@@ -46,7 +46,13 @@ def write_record(folder: Path, weights: list[Path], target: Path) -> None:
 
     shape = describe(config, [str(path) for path in weights], quantization_of(folder))
     vocabulary = min(shape.embedding_rows, max(tokenizer.get_vocab().values()) + 1)
-    template = tokenizer.chat_template
+    template, images = tokenizer.chat_template, None
+    if shape.sees:
+        from llm_python.models.vision import describe_vision  # it takes seconds to import
+
+        images = describe_vision(folder, config, tokenizer, target)
+        if (folder / "chat_template.json").exists():  # the processor's; the tokenizer's knows no images
+            template = read_json(folder / "chat_template.json").get("chat_template")
     saved = folder / "generation_config.json"
     recommended = msgspec.json.decode(saved.read_bytes()) if saved.exists() else {}
     record = Record(
@@ -57,6 +63,7 @@ def write_record(folder: Path, weights: list[Path], target: Path) -> None:
         chat_template=template.get("default") if isinstance(template, dict) else template,
         special_tokens=tokenizer.special_tokens_map,
         sampling={name: value for name in _SAMPLING if (value := recommended.get(name)) is not None},
+        images=images,
     )
     (target / architecture.FILE).write_bytes(msgspec.json.encode(shape))
     (target / RECORD_FILE).write_bytes(msgspec.json.encode(record))

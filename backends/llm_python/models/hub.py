@@ -73,22 +73,22 @@ def _snapshot(model_id: str, revision: str | None, names: list[str], local_files
 
 def quantization_of(folder: Path) -> Quantization | None:
     """Early GPTQ checkpoints say it in a file of its own."""
-    config, apart = _read_json(folder / "config.json"), folder / _QUANTIZE_CONFIG
+    config, apart = read_json(folder / "config.json"), folder / _QUANTIZE_CONFIG
     try:
         given = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
-        return read_quantization(given or (_read_json(apart) if apart.exists() else None))
+        return read_quantization(given or (read_json(apart) if apart.exists() else None))
     except (AttributeError, TypeError, ValueError) as error:
         raise SetupError(f"cannot read the quantization_config in {folder}: {error}") from None
 
 
 def _weight_names(folder: Path, whole: str) -> list[str]:
     """Refuses an unknown architecture or quantisation first, before its weights are fetched."""
-    check_supported(_read_json(folder / "config.json").get("model_type"))
+    check_supported(read_json(folder / "config.json").get("model_type"))
     quantization_of(folder)
     index = folder / f"{whole}.index.json"
     if (folder / whole).exists() or not index.exists():
         return [whole]
-    return sorted(set(_read_json(index).get("weight_map", {}).values()))
+    return sorted(set(read_json(index).get("weight_map", {}).values()))
 
 
 def _complete(folder: Path) -> tuple[Path, list[Path]]:
@@ -100,7 +100,7 @@ def _complete(folder: Path) -> tuple[Path, list[Path]]:
     return folder, weights
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError) as error:

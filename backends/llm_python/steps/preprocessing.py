@@ -10,7 +10,7 @@ import numpy as np
 
 from llm_python.contract.channel import private_folder
 from llm_python.contract.errors import InvalidRequestError, OverloadedError, quote
-from llm_python.contract.limits import MAX_TEXT_BYTES
+from llm_python.contract.limits import MAX_IMAGE_BYTES, MAX_TEXT_BYTES
 from llm_python.contract.resolver import resolve_model
 from llm_python.contract.results import PROBE_PARAMETER, Probe
 from llm_python.steps import fastertransformer
@@ -23,8 +23,9 @@ from llm_python.text.prompts import Prepared, Preparer
 from llm_python.text.record import limits_of, read_record
 from llm_python.text.template import read_template
 
-# Plain text up to the first size takes a few milliseconds, and is done at once. The rest goes to one of three children,
-# so that a large request waits only behind other large ones, and no plain chat waits behind a grammar.
+# Plain text up to the first size takes a few milliseconds, and is done at once. The rest goes to one of four children,
+# so that a large request waits only behind other large ones, and no plain chat waits behind a grammar or
+# an image.
 _INLINE_BYTES = 8 * 2**10
 _SMALL_BYTES = 128 * 2**10
 _BACKLOG_BYTES = 16 * MAX_TEXT_BYTES
@@ -37,9 +38,12 @@ class Preprocessing:
             template = read_template(settings.chat_template) if settings.chat_template else None
             limits = limits_of(read_record(record), settings)
             self._folder = private_folder()
+        self._takes_images = limits.image_token is not None
         self._turnstile = Turnstile(self._folder, limits)
         self._preparer = Preparer(record, template, limits)
-        self._lanes = [(ThreadPoolExecutor(1), Lane(record, template, limits)) for _ in ("small", "large", "grammar")]
+        self._lanes = [
+            (ThreadPoolExecutor(1), Lane(record, template, limits)) for _ in ("small", "large", "grammar", "image")
+        ]
         self._lanes[0][0].submit(self._lanes[0][1].start)
         self._backlog: dict[Responder, int] = {}
 
@@ -66,18 +70,25 @@ class Preprocessing:
         inputs = inputs_of(request)
         texts = inputs["text_input"][:, 0]
         size = sum(map(len, texts))
-        if size > MAX_TEXT_BYTES:
-            raise InvalidRequestError(f"text_input is {size} bytes: the limit is {MAX_TEXT_BYTES}")
+        limit = MAX_TEXT_BYTES + (MAX_IMAGE_BYTES * 4 // 3 if self._takes_images else 0)  # messages hold data URLs
+        if size > limit:
+            raise InvalidRequestError(f"text_input is {size} bytes: the limit is {limit}")
         if fastertransformer.is_used_by(inputs):
             rows = fastertransformer.read_rows(inputs, parameters)
         else:
             rows = list(zip(texts, read_options(inputs, parameters, len(texts)), strict=True))
         grammar_size = sum(len(grammar.source) for _, options in rows for grammar in options.grammars())
         size += grammar_size + sum(len(word) for _, options in rows for word in options.bad_words)
+        size += sum(len(image) for _, options in rows for image in options.image)
+        if size > _BACKLOG_BYTES:
+            raise InvalidRequestError(
+                f"the request's prompts and images are {size} bytes: the limit is {_BACKLOG_BYTES}"
+            )
         if size + sum(self._backlog.copy().values()) > _BACKLOG_BYTES:
             raise OverloadedError(f"more than {_BACKLOG_BYTES} bytes of prompts wait to be tokenised; try again later")
 
-        thread, lane = self._lanes[1 if size > _SMALL_BYTES else 2 if grammar_size else 0]
+        images = self._takes_images and any(options.image or b'"image_url"' in text for text, options in rows)
+        thread, lane = self._lanes[3 if images else 1 if size > _SMALL_BYTES else 2 if grammar_size else 0]
         if probe:
             self._backlog[responder] = size
             thread.submit(self._inspect, rows[:1], probe, lane, responder)
@@ -86,7 +97,7 @@ class Preprocessing:
         self._backlog[responder] = size
         if (
             size <= _INLINE_BYTES
-            and not grammar_size
+            and not (grammar_size or images)
             and all(options.prompt_format != "messages" for _, options in rows)
         ):
             self._prepare(rows, lambda rows: [self._preparer.prepare(*row) for row in rows], responder)
@@ -123,9 +134,13 @@ def _outputs(rows: list[Prepared], ticket: Ticket) -> Outputs:
     ids = np.zeros((len(rows), lengths.max()), np.int32)
     for line, row in zip(ids, rows, strict=True):
         line[: len(row.ids)] = row.ids
+    images = np.full((len(rows), max(1, *(len(row.images) for row in rows))), b"", object)
+    for line, row in zip(images, rows, strict=True):
+        line[: len(row.images)] = strings(list(row.images))
     return {
         "input_ids": ids,
         "input_lengths": lengths,
         "sampling_parameters": strings([row.options for row in rows])[:, None],
+        "image": images,
         "ticket": strings([msgspec.msgpack.encode(ticket), *[b""] * (len(rows) - 1)])[:, None],
     }

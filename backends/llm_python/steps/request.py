@@ -29,10 +29,10 @@ def read_options(inputs: Mapping[str, NDArray[Any]], parameters: Mapping[str, An
 
 
 def _value(name: str, cells: NDArray[Any]) -> Any:
-    if name == "image":
-        return any(cells) or None
     if len(cells) > MAX_WORDS:
         raise InvalidRequestError(f"{name} has {len(cells)} entries: the limit is {MAX_WORDS}")
+    if name == "image":
+        return list(filter(None, cells)) or None
     values = [read_cell(name, cell) for cell in cells]
     return values if _OPTION_TENSORS[name].is_list else values[0]
 

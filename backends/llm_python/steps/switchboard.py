@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 import zmq
 
-from llm_python.contract.admission import check_room
+from llm_python.contract.admission import check_room, check_room_for_images
 from llm_python.contract.channel import Inbox, ReturnPaths, endpoint
 from llm_python.contract.errors import BulkheadError, UnavailableError
 from llm_python.contract.jobs import Update
@@ -97,6 +97,7 @@ class Switchboard:
             if stream.refusal:
                 raise stream.refusal
             check_room(len(self._lines), len(stream.jobs), self.supervisor.limits)
+            check_room_for_images((line.stream.jobs[line.index] for line in self._lines.values()), stream.jobs)
             stream.open = dict(enumerate(self.supervisor.open(stream.jobs)))
             self._lines |= {sequence: _Line(stream, index) for index, sequence in stream.open.items()}
             self._streams[stream.key] = stream

@@ -20,6 +20,7 @@ from llm_python.contract.results import Probe
 from llm_python.text.prompts import Prepared, Preparer
 
 Rows = list[tuple[bytes, Options]]
+_Row = tuple[bytes, str, tuple[bytes, ...]]
 _CHILD_MEMORY = 4 * 2**30
 
 
@@ -44,10 +45,12 @@ class Lane:
         return self._child
 
     def prepare(self, rows: Rows, probe: Probe | None = None) -> list[Prepared]:
-        task = msgspec.msgpack.encode((probe, [(text, options.to_json()) for text, options in rows]))
+        task = msgspec.msgpack.encode((probe, [(text, options.to_json(), options.image) for text, options in rows]))
         answer = self._ask(task) or self._ask(task)  # a first death may not be this request's doing
         if answer is None:
-            raise InvalidRequestError("preparing this prompt crashed the tokenizer, template or grammar twice")
+            raise InvalidRequestError(
+                "preparing this prompt crashed the tokenizer, template, grammar or image decoder twice"
+            )
         result: list[Prepared] | str = msgspec.msgpack.decode(answer, type=list[Prepared] | str)
         if isinstance(result, str):
             raise from_wire(result) or BulkheadError(result)
@@ -81,10 +84,13 @@ def _serve(link: Connection) -> None:
     folder, chat_template, limits = msgspec.msgpack.decode(link.recv_bytes(), type=tuple[str, str | None, Limits])
     preparer = Preparer(Path(folder), chat_template, limits)
     while True:
-        probe, task = msgspec.msgpack.decode(link.recv_bytes(), type=tuple[Probe | None, list[tuple[bytes, str]]])
+        probe, task = msgspec.msgpack.decode(link.recv_bytes(), type=tuple[Probe | None, list[_Row]])
         answer: list[Prepared] | str
         try:
-            rows = [(text, Options.model_validate_json(options)) for text, options in task]
+            rows = [
+                (text, Options.model_validate_json(options).model_copy(update={"image": images}))
+                for text, options, images in task
+            ]
             answer = [preparer.inspect(*row, probe) if probe else preparer.prepare(*row) for row in rows]
         except BulkheadError as error:
             answer = error.wire()

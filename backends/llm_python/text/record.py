@@ -8,6 +8,7 @@ from tokenizers import Tokenizer
 from llm_python.contract.errors import SetupError
 from llm_python.contract.limits import Limits
 from llm_python.contract.settings import Settings
+from llm_python.text.image_layout import ImageLayout
 
 RECORD_FILE, TOKENIZER_FILE = "record.json", "tokenizer.json"
 
@@ -20,6 +21,7 @@ class Record(msgspec.Struct, frozen=True):
     chat_template: str | None
     special_tokens: dict[str, str | list[str]]
     sampling: dict[str, int | float] = {}  # the options that generation_config.json recommends
+    images: ImageLayout | None = None
 
 
 def read_record(folder: Path) -> Record:
@@ -39,4 +41,5 @@ def limits_of(record: Record, settings: Settings, pool_tokens: int | None = None
     prompt = settings.max_input_tokens or total - 1
     if prompt >= total:
         raise SetupError(f"max_input_tokens is {prompt}: it must be below {total} (max_total_tokens)")
-    return Limits(record.vocabulary, prompt, total, settings.max_concurrent_requests, record.eos_ids)
+    image_token = record.images.token if record.images else None
+    return Limits(record.vocabulary, prompt, total, settings.max_concurrent_requests, record.eos_ids, image_token)

@@ -1,8 +1,10 @@
 """Chat templates, rendered in a sandbox with the names and whitespace rules that transformers gives them."""
 
+import contextlib
 import json
 from collections.abc import Mapping
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -53,8 +55,9 @@ def _compile(source: str) -> jinja2.Template:
 
 
 class ChatTemplate:
-    def __init__(self, source: str | None, special_tokens: Mapping[str, Any]) -> None:
-        self._source = source
+    def __init__(self, source: str | None, special_tokens: Mapping[str, Any], placeholder: str | None = None) -> None:
+        """`placeholder` is the text that stands for an image, if the model takes any."""
+        self._source, self._placeholder = source, placeholder
         self._template: jinja2.Template | None = None
         self._names = {"tools": None, "documents": None, "add_generation_prompt": True, **special_tokens}
 
@@ -69,15 +72,44 @@ class ChatTemplate:
             )
         if len(messages) > MAX_MESSAGES:
             raise InvalidRequestError(f"there are {len(messages)} messages: the limit is {MAX_MESSAGES}")
-        messages = [_plain_message(number, message) for number, message in enumerate(messages)]
+        plain = [_plain_message(number, message, self._placeholder) for number, message in enumerate(messages)]
         try:
             self._template = self._template or _compile(self._source)
-            return self._template.render({**self._names, **variables}, messages=messages)
+            if self._reads_parts:
+                plain = [ours | {"content": parts_of(given)} for ours, given in zip(plain, messages, strict=True)]
+            return self._template.render({**self._names, **variables}, messages=plain)
         except Exception as error:
             raise InvalidRequestError(f"the chat template refuses these messages: {str(error)[:500]}") from None
 
+    @cached_property
+    def _reads_parts(self) -> bool:
+        """Whether the template writes the placeholder itself. Such a template would find no text in a string."""
+        if not self._template or not self._placeholder:
+            return False
+        message = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "?"}]}
+        with contextlib.suppress(jinja2.TemplateError, TypeError):  # as one for strings does
+            return self._placeholder in self._template.render(self._names, messages=[message])
+        return False
 
-def _plain_message(number: int, message: Any) -> dict[str, Any]:
+
+def parts_of(message: Mapping[str, Any]) -> list[Any]:
+    content = message.get("content")
+    if not isinstance(content, list):
+        return [] if content is None else [{"type": "text", "text": content}]
+    return [{"type": "text"} | part if isinstance(part, dict) else part for part in content]
+
+
+def _part_text(number: int, part: Any, placeholder: str | None) -> str:
+    kind, text = (part.get("type"), part.get("text")) if isinstance(part, dict) else (None, None)
+    if kind == "image" and placeholder:
+        return placeholder
+    if not isinstance(text, str):
+        taken = "text and image_url" if placeholder else "text"
+        raise InvalidRequestError(f"message {number} has the part {quote(part)}: this model takes only {taken}")
+    return text
+
+
+def _plain_message(number: int, message: Any, placeholder: str | None) -> dict[str, Any]:
     """Text that comes in parts is joined, because most templates would print the list."""
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise InvalidRequestError(
@@ -85,10 +117,7 @@ def _plain_message(number: int, message: Any) -> dict[str, Any]:
         )
     content = message.get("content")
     if isinstance(content, list):
-        for part in content:
-            if not isinstance(part, dict) or not isinstance(part.get("text"), str):
-                raise InvalidRequestError(f"message {number} has the part {quote(part)}: images are not supported yet")
-        content = "\n".join(part["text"] for part in content)
+        content = "\n".join(_part_text(number, part, placeholder) for part in content)
     if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
         raise InvalidRequestError(f"the content of message {number} is {quote(content)}: it should be text")
     return {key: value for key, value in (message | {"content": content}).items() if value is not None}
