@@ -27,8 +27,15 @@ class Setup(Struct, frozen=True):
     prefix_caching: bool
     cuda_memory_fraction: float
     host_memory: int
+    sequences: int  # the most that are open at once
+    deterministic: bool
     replaced_ops: tuple[str, ...] = ()
     quantize: Literal["int8", "fp8"] | None = None
+
+    @property
+    def exact(self) -> bool:
+        """Whether sums keep one order under any load. On a CPU that costs next to nothing."""
+        return self.deterministic or self.device == "cpu"
 
 
 class Assign(Struct, frozen=True, tag=True):

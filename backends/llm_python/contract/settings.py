@@ -55,7 +55,7 @@ class Settings(BaseModel):
     cuda_memory_fraction: float = _setting(0.9, "The share of each card's memory to use.", gt=0, le=1)
     no_prefix_caching: bool = _setting(False, "Compute every prompt in full.")
     speculate: int = _setting(0, "Not supported yet.")
-    deterministic: bool = _setting(False, "Refuse to start unless answers are bit-identical whatever the load.")
+    deterministic: bool = _setting(False, "Bit-identical answers under any load, also on a GPU, or no start.")
     disable_custom_kernels: bool = _setting(False, "Run the plain torch ops.")
     kernels: str | None = _setting(None, "The Python module that supplies the ops. By default the device's own.")
     step_timeout: float = _setting(60.0, "Seconds in one layer, after which a worker counts as stuck.", gt=0, le=86400)

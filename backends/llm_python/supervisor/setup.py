@@ -10,7 +10,8 @@ from llm_python.supervisor import machine
 from llm_python.text.record import limits_of, read_record
 
 REFERENCE_KERNELS = "bulkhead_kernels.reference"
-_TUNED_KERNELS = {"cpu": "bulkhead_kernels.cpu", "cuda": REFERENCE_KERNELS}
+_TUNED_KERNELS = {"cpu": "bulkhead_kernels.cpu", "cuda": "bulkhead_kernels.cuda"}
+_EXACT_KERNELS = {"bulkhead_kernels.cuda": "bulkhead_kernels.cuda.exact"}
 _STEP_TOKENS = {"cpu": 512, "cuda": 8192}
 
 
@@ -31,7 +32,7 @@ def decide_setup(settings: Settings, record_folder: Path) -> Setup:
         gpu_ids=settings.gpu_ids or tuple(range(settings.ranks)),
         ranks=settings.ranks,
         dtype=settings.dtype,
-        kernels=kernels,
+        kernels=_EXACT_KERNELS.get(kernels, kernels) if settings.deterministic else kernels,
         vocabulary=record.vocabulary,
         context=limits.max_total_tokens,
         needed_tokens=settings.max_total_tokens or (settings.max_input_tokens or 1) + 1,
@@ -40,6 +41,8 @@ def decide_setup(settings: Settings, record_folder: Path) -> Setup:
         prefix_caching=not settings.no_prefix_caching,
         cuda_memory_fraction=settings.cuda_memory_fraction,
         host_memory=machine.free_memory(),
+        sequences=settings.max_concurrent_requests,
+        deterministic=settings.deterministic,
         quantize=settings.quantize,
     )
 
@@ -56,10 +59,12 @@ def worker_environment(setup: Setup) -> dict[str, str]:
     threads = str(threads_per_rank(setup))
     defaults = {
         "NUMBA_CACHE_DIR": str(cache_folder("kernels")),
+        "TRITON_CACHE_DIR": str(cache_folder("triton")),
         "NUMBA_THREADING_LAYER_PRIORITY": "omp tbb workqueue",
         # Otherwise glibc hands each step's large activations back to the kernel, and faults them in again.
         "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
         "MALLOC_TRIM_THRESHOLD_": str(128 * 2**20),
+        "GOMP_SPINCOUNT": "10000",  # a waiting thread soon gives its core to one that was preempted
         "OPENBLAS_NUM_THREADS": "1",
     }
     return defaults | dict(os.environ) | {"NUMBA_NUM_THREADS": threads, "OMP_NUM_THREADS": threads}

@@ -102,10 +102,11 @@ class Supervisor:
     def summary(self) -> dict[str, str]:
         ready, setup, limits = self.fleet.ready, self.fleet.setup, self.limits
         assert ready
-        kernels = setup.kernels + (
-            f", but the reference for {', '.join(setup.replaced_ops)}" if setup.replaced_ops else ""
-        )
-        exact = setup.kernels != REFERENCE_KERNELS and not setup.replaced_ops
+        kernels = setup.kernels
+        if setup.replaced_ops:
+            causes = "; ".join(dict.fromkeys(self._failed_ops.values()))
+            kernels += f", but the reference for {', '.join(setup.replaced_ops)} ({causes})"
+        exact = setup.exact and setup.kernels != REFERENCE_KERNELS and not setup.replaced_ops
         threads = f", each with {threads_per_rank(setup)} thread(s)" if setup.device == "cpu" else ""
         return {
             "model": f"{self.health.model} in {ready.dtype}, up to {limits.max_total_tokens} tokens",

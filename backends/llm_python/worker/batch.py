@@ -1,12 +1,24 @@
 """A plan as tensors. This is the last place where a bad index can be an ordinary error, so all are checked here."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from bulkhead_kernels.ops import BLOCK_SIZE, Batch
+from bulkhead_kernels.ops import BLOCK_SIZE, Batch, Indexes
 from llm_python.contract.messages import Plan
+
+
+class Layout(NamedTuple):
+    """A `Batch` on the host, with the plan's stand-ins for the tokens that only the device knows."""
+
+    tokens: Indexes
+    positions: Indexes
+    slots: Indexes
+    starts: Indexes
+    block_tables: Indexes
 
 
 def upload(values: ArrayLike, dtype: type[np.generic], device: torch.device) -> Tensor:
@@ -15,26 +27,32 @@ def upload(values: ArrayLike, dtype: type[np.generic], device: torch.device) -> 
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
-def _check(name: str, values: NDArray[np.int64], low: int, end: int) -> None:
+def _check(name: str, values: Indexes, low: int, end: int) -> None:
     if values.min() < low or values.max() >= end:
         raise IndexError(f"a step's {name} run from {values.min()} to {values.max()}, outside {low} to {end - 1}")
 
 
-def build_batch(plan: Plan, vocabulary: int, context: int, blocks: int, drawn: Tensor) -> Batch:
-    """`drawn` holds the tokens of the step before, on the device; the host may not know them yet."""
-    tokens, counts = np.array(plan.tokens), np.array(plan.counts)
+def lay_out(plan: Plan, vocabulary: int, context: int, blocks: int, draws: int) -> Layout:
+    tokens, counts = np.array(plan.tokens, np.int64), np.array(plan.counts, np.int64)
     starts = np.concatenate([[0], counts.cumsum()])
     owner = np.repeat(np.arange(len(counts)), counts)
-    positions = np.arange(len(tokens)) + (np.array(plan.positions) - starts[:-1])[owner]
+    positions = np.arange(len(tokens)) + (np.array(plan.positions, np.int64) - starts[:-1])[owner]
     longest = max(map(len, plan.block_tables))
-    padded = b"".join(table.ljust(longest, b"\0") for table in plan.block_tables)
+    padded = b"".join([table.ljust(longest, b"\0") for table in plan.block_tables])
     tables = np.frombuffer(padded, np.int32).reshape(len(counts), -1).astype(np.int64)
-    _check("tokens", tokens, -len(drawn), vocabulary)
+    _check("tokens", tokens, -draws, vocabulary)
     _check("positions", positions, 0, context)
     _check("blocks", tables, 0, blocks)
     slots = tables[owner, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
+    return Layout(tokens, positions, slots, starts, tables)
 
-    ids, *rest = (upload(values, np.int64, drawn.device) for values in (tokens, positions, slots, starts, tables))
-    if tokens.min() < 0:
-        ids = torch.where(ids < 0, drawn[(~ids).clamp(min=0)], ids).clamp(min=0)  # a failed draw is -1
-    return Batch(ids, *rest)
+
+def fill_in(tokens: Tensor, drawn: Tensor) -> Tensor:
+    """`drawn` holds the tokens of the step before, on the device; the host may not know them yet."""
+    return torch.where(tokens < 0, drawn[(~tokens).clamp(min=0)], tokens).clamp(min=0)  # a failed draw is -1
+
+
+def build_batch(plan: Plan, vocabulary: int, context: int, blocks: int, drawn: Tensor) -> Batch:
+    layout = lay_out(plan, vocabulary, context, blocks, len(drawn))
+    tokens, *rest = (upload(values, np.int64, drawn.device) for values in layout)
+    return Batch(fill_in(tokens, drawn) if layout.tokens.min() < 0 else tokens, *rest)

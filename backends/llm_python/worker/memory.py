@@ -1,13 +1,16 @@
 """Whether the weights fit, and how large the KV pool may be."""
 
+from collections.abc import Callable
+
 import torch
 
 from bulkhead_kernels.ops import BLOCK_SIZE
 from llm_python.contract.errors import SetupError
 from llm_python.contract.messages import Setup
-from llm_python.models.architecture import Architecture
 
 _MODEST_POOL = 2**30
+_UNSEEN = 2**29  # what torch does not count on a GPU: the context, NCCL's buffers, the driver's side of the graphs
+_SLACK = 2**29  # left out of a default pool, so that the same pool fits again after a restart
 
 
 def _gb(size: float) -> str:
@@ -30,16 +33,32 @@ def check_weights(setup: Setup, device: torch.device, weights: int) -> None:
         )
 
 
-def pool_blocks(setup: Setup, model: Architecture, device: torch.device, weights: int, token_bytes: int) -> int:
+def _peak_on_gpu(setup: Setup, device: torch.device, work: Callable[[], None]) -> int:
+    """The most that the work holds at once, with the gaps that the allocator leaves."""
+    free, before = _free_on_gpu(setup, device), torch.cuda.memory_reserved(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    try:
+        work()
+    except torch.OutOfMemoryError:
+        raise SetupError(
+            f"a step of {setup.step_tokens} tokens needs more than the {_gb(free)} that the weights leave on {device}; "
+            "lower max_batch_prefill_tokens, max_concurrent_requests or max_total_tokens"
+        ) from None
+    return torch.cuda.max_memory_reserved(device) - before
+
+
+def pool_blocks(
+    setup: Setup, device: torch.device, weights: int, token_bytes: int, largest_step: Callable[[], None]
+) -> int:
     """Called with the weights loaded."""
     if device.type == "cuda":
-        step = 4 * setup.step_tokens * (4 * model.mlp_size + 8 * model.hidden_size) + 32 * 1024 * model.embedding_rows
-        free = _free_on_gpu(setup, device) - step
-        default = free // token_bytes - BLOCK_SIZE
+        step = _peak_on_gpu(setup, device, largest_step)
+        free = _free_on_gpu(setup, device) - step - _UNSEEN
+        default = (free - _SLACK) // token_bytes // BLOCK_SIZE * BLOCK_SIZE
     else:
         free = setup.host_memory // setup.ranks - weights
         default = min(max(_MODEST_POOL // setup.ranks // token_bytes, setup.context), free // 2 // token_bytes)
-    ever_needed = 1024 * setup.context
+    ever_needed = setup.sequences * setup.context
     tokens = setup.pool_tokens or max(min(default, ever_needed), setup.needed_tokens)
     if tokens * token_bytes > free:
         raise SetupError(

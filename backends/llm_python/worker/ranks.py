@@ -13,8 +13,16 @@ from llm_python.models.shard import share
 
 
 class RankGroup:
-    def __init__(self, rank: int, size: int, store: str, device: torch.device, on_progress: Callable[[], None]) -> None:
-        self.rank, self.size, self.device = rank, size, device
+    def __init__(
+        self,
+        rank: int,
+        size: int,
+        store: str,
+        device: torch.device,
+        on_progress: Callable[[], None],
+        exact: bool = True,
+    ) -> None:
+        self.rank, self.size, self.device, self._exact = rank, size, device, exact
         self._on_progress = on_progress
         if size > 1:
             for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
@@ -25,9 +33,12 @@ class RankGroup:
             self._check(backend)
 
     def sum(self, part: Tensor) -> Tensor:
-        """Adds in rank order. An all-reduce picks its order by the tensor's size, and so by the batch."""
+        """When exact, adds in rank order: an all-reduce picks its order by the tensor's size, and so by the batch."""
         self._on_progress()  # every layer passes here, at any number of ranks
         if self.size == 1:
+            return part
+        if not self._exact:
+            dist.all_reduce(part)
             return part
         total, *others = self._gather(part).unbind()
         for other in others:

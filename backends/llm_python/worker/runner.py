@@ -1,21 +1,22 @@
 """One rank's part of the model, with its KV cache. Every rank runs the same plans through it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from bulkhead_kernels.ops import BLOCK_SIZE, load_ops
+from bulkhead_kernels.ops import BLOCK_SIZE, Attention, load_ops
 from llm_python.contract.messages import Plan, Ready, Setup
 from llm_python.models.architecture import read_architecture
 from llm_python.models.checkpoint import Checkpoint
 from llm_python.models.loading import Loader, attention_layers
 from llm_python.models.products import Products
 from llm_python.models.shard import plan_shard
-from llm_python.worker import memory
-from llm_python.worker.batch import build_batch, upload
+from llm_python.worker import graphs, memory, rehearsal
+from llm_python.worker.batch import build_batch, lay_out, upload
 from llm_python.worker.ranks import RankGroup
 
 _SCORED_ROWS = 64
@@ -36,13 +37,30 @@ class Runner:
             Products(model, shard, checkpoint, self.dtype, self.device, setup.quantize), self.ops, on_progress
         )
         self.decoder = loader.decoder(ranks)
-        layers = attention_layers(model, shard, loader.head_norms(), setup.context, self.dtype, self.device)
+        self._layers = attention_layers(model, shard, loader.head_norms(), setup.context, self.dtype, self.device)
         checkpoint.check_all_read()
 
-        self._token_bytes = sum(self.ops.Attention(layer).cache_bytes for layer in layers) // BLOCK_SIZE
-        self.blocks = ranks.least(memory.pool_blocks(setup, model, self.device, weights, self._token_bytes))
-        self.cache = [self.ops.Attention(dataclasses.replace(layer, blocks=self.blocks)) for layer in layers]
         self.drawn = torch.zeros(setup.step_tokens, dtype=torch.int64, device=self.device)
+        self.graphs: graphs.Graphs | None = None
+        self.cache: list[Attention] = [self.ops.Attention(layer) for layer in self._layers]
+        self._token_bytes = sum(attention.cache_bytes for attention in self.cache) // BLOCK_SIZE
+        self._replayable = all(getattr(attention, "replayable", False) for attention in self.cache)
+        self._hold(ranks.least(memory.pool_blocks(setup, self.device, weights, self._token_bytes, self.rehearse)))
+
+    def rehearse(self) -> None:
+        """Takes, and gives back, the most memory that serving can need beside the weights and the pool."""
+        self._hold(1)
+        rehearsal.rehearse(self.setup, self.ops, self.run, at_the_end=not self._replayable)
+        self.graphs = None
+
+    def _hold(self, blocks: int) -> None:
+        """Makes the KV cache, and the graphs, which know its address. They need one block more for their padding."""
+        record = graphs.recorder(self.device) if self._replayable else None
+        self.blocks, held = blocks, blocks + (record is not None)
+        self.cache = [self.ops.Attention(dataclasses.replace(layer, blocks=held)) for layer in self._layers]
+        if record:
+            forward = functools.partial(self.decoder.forward, cache=self.cache)
+            self.graphs = graphs.Graphs(self.setup, forward, self.drawn, blocks, record)
 
     def describe(self) -> Ready:
         name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "cpu"
@@ -53,8 +71,11 @@ class Runner:
         """Yields the logits of the scored rows, in slices, and then those of the sampled rows, if there are any."""
         if min(plan.tokens) < 0:
             self.ranks.broadcast(self.drawn)
-        batch = build_batch(plan, self.setup.vocabulary, self.setup.context, self.blocks, self.drawn)
-        hidden = self.decoder.forward(batch, self.cache)
+        limits = (self.setup.vocabulary, self.setup.context, self.blocks)
+        if self.graphs and self.graphs.fit(plan):
+            hidden = self.graphs.forward(lay_out(plan, *limits, len(self.drawn)))
+        else:
+            hidden = self.decoder.forward(build_batch(plan, *limits, self.drawn), self.cache)
         scored = [plan.scored_rows[i : i + _SCORED_ROWS] for i in range(0, len(plan.scored_rows), _SCORED_ROWS)]
         for rows in filter(None, [*scored, plan.sampled_rows]):
             yield self.decoder.logits(

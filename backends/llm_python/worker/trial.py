@@ -13,7 +13,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from bulkhead_kernels.ops import BLOCK_SIZE, OP_NAMES, REFERENCE, Draw, Ops, activation_dtype, load_ops
+from bulkhead_kernels.ops import BLOCK_SIZE, OP_NAMES, REFERENCE, Draw, Linear, Ops, activation_dtype, load_ops
 from bulkhead_kernels.quantized import Quantized
 from llm_python.contract.errors import SetupError, quote
 from llm_python.contract.messages import Plan, Setup, Verdict
@@ -27,6 +27,8 @@ from llm_python.worker.batch import build_batch
 from llm_python.worker.device import claim_device
 
 _ROWS = (1, 5, 37)
+_MANY_ROWS = 70
+_PROMPT = {"cpu": 2 * BLOCK_SIZE + 5, "cuda": 34 * BLOCK_SIZE + 5}  # long enough for the kernels' largest tiles
 
 
 def _quantized_layouts(products: Products) -> list[Quantized]:
@@ -64,20 +66,35 @@ class Cases:
             error = float((ours - twin).abs().max() / twin.abs().max().clamp(min=1e-6))
             if not error <= (0 if op == "sample" else 0.005 if self.device.type == "cpu" else 0.03):
                 return f"it differs from the reference by {error:.2g} of the largest value"
+        if op == "Linear" and self.setup.deterministic and not self._same_in_any_batch(tuned):
+            return "a row's result depends on the other rows"
         return ""
 
     def linear(self, ops: Ops) -> Iterator[Tensor]:
+        for linear, inputs, plain in self._linears(ops):
+            yield from (linear(self._random(rows, inputs)) for rows in _ROWS)
+            yield linear(self._random(_MANY_ROWS, inputs).sign())  # these may be rounded to FP8, which holds signs
+            if plain:
+                yield linear.rows(torch.tensor([0, plain - 1], device=self.device))
+
+    def _same_in_any_batch(self, ops: Ops) -> bool:
+        for linear, inputs, _ in self._linears(ops):
+            x = self._random(_MANY_ROWS, inputs)
+            whole = linear(x)
+            if not all(torch.equal(linear(x[-rows:].clone()), whole[-rows:]) for rows in _ROWS):
+                return False
+        return True
+
+    def _linears(self, ops: Ops) -> Iterator[tuple[Linear, int, int]]:
+        """Each kind of product, its number of inputs, and that of its outputs if its weights are plain."""
         hidden, shard = self.model.hidden_size, self.shard
         widening = [(outputs, hidden) for outputs in (self.qkv_size, self.up_size, len(shard.vocabulary))]
         for outputs, inputs in [*widening, (hidden, len(shard.heads) * self.model.head_size), (hidden, len(shard.mlp))]:
             pattern = self._random(509, inputs).to(self.dtype) * inputs**-0.5
             linear = ops.Linear(pattern[torch.arange(outputs) % len(pattern)], self._random(outputs).to(self.dtype))
-            yield from (linear(self._random(rows, inputs)) for rows in _ROWS)
-            yield linear.rows(torch.tensor([0, outputs - 1], device=self.device))
+            yield linear, inputs, outputs
         for weight in self.quantized:
-            linear = ops.Linear(weight, None)
-            inputs = weight.columns if weight.order is None else int(weight.order.max()) + 1
-            yield from (linear(self._random(rows, inputs)) for rows in _ROWS)
+            yield ops.Linear(weight, None), weight.columns if weight.order is None else int(weight.order.max()) + 1, 0
 
     def norm(self, ops: Ops) -> Iterator[Tensor]:
         size, centered = self.model.hidden_size, self.model.family.layer_norm
@@ -96,16 +113,17 @@ class Cases:
     def attention(self, ops: Ops) -> Iterator[Tensor]:
         """A prefill, then a step in which it decodes beside another's."""
         norms = self._random(2, self.model.head_size).to(self.dtype) if self.model.family.head_norms else None
-        length = min(2 * BLOCK_SIZE + 5, self.setup.context - 1)
+        length = min(_PROMPT[self.setup.device], self.setup.context - 1)
         layers = attention_layers(
             self.model, self.shard, [norms] * len(self.model.layers), length + 1, self.dtype, self.device
         )
-        first, second = (torch.tensor(table, dtype=torch.int32).numpy().tobytes() for table in ([3, 0, 2], [1, 5, 4]))
+        blocks = 2 * (length // BLOCK_SIZE + 1)
+        first, second = (table.numpy().tobytes() for table in torch.randperm(blocks, dtype=torch.int32).chunk(2))
         for layer in {layer.window: layer for layer in layers}.values():
-            attention = ops.Attention(dataclasses.replace(layer, blocks=6))
+            attention = ops.Attention(dataclasses.replace(layer, blocks=blocks))
             for positions, counts, tables in (([0], [length], [first]), ([length, 0], [1, length], [first, second])):
                 plan = Plan([0] * sum(counts), positions, counts, tables, [], [])
-                batch = build_batch(plan, 1, length + 1, 6, torch.zeros(1, dtype=torch.int64, device=self.device))
+                batch = build_batch(plan, 1, length + 1, blocks, torch.zeros(1, dtype=torch.int64, device=self.device))
                 yield attention(self._random(sum(counts), self.qkv_size), batch)
 
     def sample(self, ops: Ops) -> Iterator[Tensor]:
@@ -135,8 +153,9 @@ def verdicts(setup: Setup, skipped: list[str]) -> Iterator[Verdict]:
         return
     for op in (name for name in OP_NAMES if name not in skipped):
         yield Verdict(op, "trying")
-        cause = cases.disagreement(op, load_ops(setup.kernels)) if hasattr(module, op) else "the module lacks it"
-        yield Verdict(op, "tried", cause)
+        # A module may have a function `obstacle`, which says why it cannot run on this machine, if that is so.
+        cause = getattr(module, "obstacle", str)() if hasattr(module, op) else "the module lacks it"
+        yield Verdict(op, "tried", cause or cases.disagreement(op, load_ops(setup.kernels)))
 
 
 if __name__ == "__main__":

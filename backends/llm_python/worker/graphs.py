@@ -1,0 +1,81 @@
+"""CUDA graphs of the decoder, at a ladder of sizes. Launching its kernels one by one takes longer than a small step.
+
+A step is padded up to the next size with empty sequences, and with rows that belong to none and whose keys and values
+go to a spare slot. An attention op says with `replayable` that it takes those, and reads its batch only on the device.
+"""
+
+import dataclasses
+from bisect import bisect_left
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bulkhead_kernels.ops import BLOCK_SIZE, Batch
+from llm_python.contract.messages import Plan, Setup
+from llm_python.worker.batch import Layout, fill_in, upload
+
+Replay = Callable[[], Tensor]
+Recorder = Callable[[Replay], Replay]
+
+SIZES = (1, 2, 4, 8, 16, 24, *range(32, 256, 16), *range(256, 513, 32))
+_LONGEST_CHUNK = 256  # a graph's attention is laid out for decoding, which suits only short prefills
+
+
+def recorder(device: torch.device) -> Recorder | None:
+    """The graphs of one recorder share their memory, so a result lasts only until the next replay."""
+    if device.type != "cuda":
+        return None
+    pool = torch.cuda.graph_pool_handle()
+
+    def record(work: Replay) -> Replay:
+        work()  # nothing may be compiled, and no rank connected, during a capture
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):  # NCCL has a thread of its own
+            result = work()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+    return record
+
+
+class Graphs:
+    def __init__(
+        self, setup: Setup, forward: Callable[[Batch], Tensor], drawn: Tensor, spare_block: int, record: Recorder
+    ) -> None:
+        self._sizes = SIZES[: bisect_left(SIZES, setup.step_tokens) + 1]
+        self._spare_slot = spare_block * BLOCK_SIZE
+        self._rows = drawn.new_zeros(4 * self._sizes[-1] + 1)
+        self._tables = drawn.new_zeros((self._sizes[-1], -(-setup.context // BLOCK_SIZE)))
+
+        def capture(size: int) -> Replay:
+            none = np.zeros(0, np.int64)
+            self._stage(Layout(none, none, none, np.zeros(1, np.int64), none.reshape(0, 0)), size)
+            tokens, positions, slots, starts = self._rows[: 4 * size + 1].split([size, size, size, size + 1])
+            batch = Batch(tokens, positions, slots, starts, self._tables[:size])
+            return record(lambda: forward(dataclasses.replace(batch, tokens=fill_in(tokens, drawn))))
+
+        self._replays = {size: capture(size) for size in reversed(self._sizes)}  # the largest first, for its memory
+
+    def fit(self, plan: Plan) -> bool:
+        return len(plan.tokens) <= self._sizes[-1] and max(plan.counts) <= _LONGEST_CHUNK
+
+    def forward(self, layout: Layout) -> Tensor:
+        rows = len(layout.tokens)
+        size = self._sizes[bisect_left(self._sizes, rows)]
+        self._stage(layout, size)
+        return self._replays[size]()[:rows]
+
+    def _stage(self, layout: Layout, size: int) -> None:
+        """Puts the step where the graph of this size reads it. What is left of earlier block tables is never read."""
+        padded = np.repeat([0, 0, self._spare_slot, len(layout.tokens)], [size, size, size, size + 1])
+        for number, values in enumerate(layout[:4]):
+            padded[number * size : number * size + len(values)] = values
+        sequences, blocks = layout.block_tables.shape
+        self._rows[: len(padded)] = upload(padded, np.int64, self._rows.device)
+        self._tables[:sequences, :blocks] = upload(layout.block_tables, np.int64, self._rows.device)
