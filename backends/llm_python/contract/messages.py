@@ -31,6 +31,9 @@ class Setup(Struct, frozen=True):
     deterministic: bool
     replaced_ops: tuple[str, ...] = ()
     quantize: Literal["int8", "fp8"] | None = None
+    replicas: int = 1
+    threads: int = 1
+    speculate: int = 0
 
     @property
     def exact(self) -> bool:
@@ -63,6 +66,7 @@ class Plan(Struct, frozen=True, tag=True):
     block_tables: list[bytes]  # int32
     sampled_rows: list[int]
     scored_rows: list[int]  # prompt rows whose log probabilities are wanted
+    image_rows: list[int] = []  # those whose embeddings rank 0 will broadcast
 
 
 class Beat(Struct, frozen=True, tag=True):
@@ -87,7 +91,9 @@ class Refused(Struct, frozen=True, tag=True):
 class Load(Struct, frozen=True, array_like=True):
     running: int = 0
     blocks_used: int = 0
-    preemptions: int = 0  # since the last report
+    preemptions: int = 0  # this and the next two are since the last report
+    drafted: int = 0
+    accepted: int = 0
 
 
 class Stepped(Struct, frozen=True, tag=True):
