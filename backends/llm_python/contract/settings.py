@@ -33,8 +33,12 @@ class Settings(BaseModel):
     served_model_name: str | None = _setting(None, "The name that the server reports. By default the model id.")
     chat_template: str | None = _setting(None, "A Jinja file that replaces the model's chat template.")
     device: Literal["auto", "cpu", "cuda"] = _setting("auto", "`auto` is `cuda` if the machine has an NVIDIA GPU.")
-    gpu_ids: GpuIds = _setting((), "The cards to use, such as 0,2, one for each rank. By default the first ones.")
-    num_shard: PositiveInt | None = _setting(None, "Tensor-parallel ranks. By default one, or one for each GPU id.")
+    gpu_ids: GpuIds = _setting(
+        (), "The cards to use, such as 0,2, one for each rank, replica by replica. By default the first ones."
+    )
+    num_shard: PositiveInt | None = _setting(None, "Tensor-parallel ranks. By default one, or as the GPU ids allow.")
+    replicas: PositiveInt = _setting(1, "Groups of ranks, each with the whole model and a KV pool of its own.")
+    ray_address: str | None = _setting(None, "Run the workers on this Ray cluster, of which this machine is a node.")
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = _setting(
         "auto", "How weights are held. `auto` is the checkpoint's own."
     )
@@ -54,11 +58,14 @@ class Settings(BaseModel):
     max_concurrent_requests: PositiveInt = _setting(1024, "Open sequences, running or waiting. More are refused.")
     cuda_memory_fraction: float = _setting(0.9, "The share of each card's memory to use.", gt=0, le=1)
     no_prefix_caching: bool = _setting(False, "Compute every prompt in full.")
-    speculate: int = _setting(0, "Not supported yet.")
+    speculate: int = _setting(15, "Most draft tokens for a sequence in one step. 0 turns drafts off.", ge=0, le=64)
     deterministic: bool = _setting(False, "Bit-identical answers under any load, also on a GPU, or no start.")
     disable_custom_kernels: bool = _setting(False, "Run the plain torch ops.")
     kernels: str | None = _setting(None, "The Python module that supplies the ops. By default the device's own.")
     step_timeout: float = _setting(60.0, "Seconds in one layer, after which a worker counts as stuck.", gt=0, le=86400)
+    otlp_endpoint: str | None = _setting(None, "Send spans to this OpenTelemetry collector, over gRPC.")
+    otlp_service_name: str = _setting("bulkhead", "The service that the spans belong to.")
+    json_output: bool = _setting(False, "Write the log of `serve` as one JSON object a line.")
     hostname: str = _setting("127.0.0.1", "The address that the gateway listens on.")
     port: Port = _setting(3000, "The gateway's port.")
     api_key: str | None = _setting(None, "Not supported yet.")
@@ -68,11 +75,15 @@ class Settings(BaseModel):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        for name in ("speculate", "api_key"):
+        for name in ("api_key",):
             if getattr(self, name):
                 raise ValueError(f"{name} is not supported yet")
-        if self.gpu_ids and len(set(self.gpu_ids)) != self.ranks:
-            raise ValueError(f"gpu_ids is {list(self.gpu_ids)}: {self.ranks} ranks need {self.ranks} different cards")
+        if self.gpu_ids and not len(set(self.gpu_ids)) == len(self.gpu_ids) == self.workers:
+            raise ValueError(
+                f"gpu_ids is {list(self.gpu_ids)}: {self.workers} ranks need {self.workers} different cards"
+            )
+        if self.gpu_ids and self.ray_address:
+            raise ValueError("gpu_ids is set, but with ray_address it is Ray that picks the cards")
         if self.gpu_ids and self.device == "cpu":
             raise ValueError("gpu_ids is set, but device is cpu")
         if self.kernels and self.disable_custom_kernels:
@@ -84,7 +95,11 @@ class Settings(BaseModel):
 
     @property
     def ranks(self) -> int:
-        return self.num_shard or len(self.gpu_ids) or 1
+        return self.num_shard or len(self.gpu_ids) // self.replicas or 1
+
+    @property
+    def workers(self) -> int:
+        return self.ranks * self.replicas
 
     def to_file(self) -> str:
         """model.json: the model, and whatever else differs from the defaults."""
