@@ -12,10 +12,11 @@ from typing import Annotated, Any
 
 import typer
 
-from bulkhead import batch_file
-from bulkhead.async_client import DEFAULT_CONCURRENCY, DEFAULT_URL
+from bulkhead import batch_file, tgi_launcher
+from bulkhead.async_client import DEFAULT_CONCURRENCY, DEFAULT_URL, AsyncClient
 from bulkhead.client import Client
 from bulkhead.flags import with_flags
+from bulkhead.process import run_stock
 from bulkhead.repository import BACKEND_ENTRY_POINT, model_name, repository_files, write_files
 from bulkhead.screen import Screen, console
 from bulkhead.tritonserver import Tritonserver, check_shared_memory
@@ -39,7 +40,8 @@ Parameters = Annotated[str, typer.Option(metavar="JSON", help="Any other options
 System = Annotated[str | None, typer.Option(help="A system message to start the chat with.")]
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed")
-_with_settings = with_flags(Settings, settings.ALIASES)
+_REPEATED = ["cors_allow_origin"]
+_with_settings = with_flags(Settings, settings.ALIASES, repeated=_REPEATED)
 _with_options = with_flags(options.Options, options.ALIASES, ("max_tokens", *_SAMPLING, "stop_words"), ["stop_words"])
 
 
@@ -59,22 +61,35 @@ def _options(flags: Flags, parameters: str) -> Flags:
 
 
 @app.command()
-@_with_settings
+@with_flags(Settings, settings.ALIASES, (), _REPEATED, tgi_launcher.FLAGS, tgi_launcher.SHORT_FLAGS)
 def serve(
     flags: Flags, verbose: Annotated[bool, typer.Option("--verbose", help="Show all of Triton's log.")] = False
 ) -> None:
     """Start tritonserver and the HTTP gateway. Each flag is also a variable, such as BULKHEAD_MODEL_ID."""
-    from bulkhead.launcher import Launcher  # FastAPI is slow to import, and no other command needs it
+    from bulkhead.launcher import Launcher  # FastAPI is slow to import, and few commands need it
 
-    asyncio.run(Launcher(_settings(flags), Screen(verbose)).run())
+    asyncio.run(Launcher(_settings(tgi_launcher.translate(flags)), Screen(verbose)).run())
+
+
+@app.command()
+@with_flags(Settings, {}, ("hostname", "port", "api_key", "cors_allow_origin", "payload_limit"), _REPEATED)
+def gateway(
+    flags: Flags,
+    url: Url = DEFAULT_URL,
+    model: Model = "ensemble",
+    metrics_url: Annotated[str, typer.Option(help="Where /metrics comes from.")] = "http://127.0.0.1:8002/metrics",
+) -> None:
+    """Run the HTTP gateway alone, in front of a Triton that serves the ensemble."""
+    from bulkhead.gateway.server import serve_alone
+
+    asyncio.run(serve_alone(load_settings(flags=flags), AsyncClient(url, model), metrics_url))
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True}, add_help_option=False)
 def tritonserver(context: typer.Context) -> None:
     """Run the stock tritonserver with Bulkhead's backend in place. All arguments go to it."""
     check_shared_memory()
-    server = Tritonserver.find()
-    os.execve(server.binary, server.command(context.args), server.environment())
+    raise typer.Exit(asyncio.run(run_stock(Tritonserver.find(), context.args)))
 
 
 @app.command()

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import socket
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +10,8 @@ import uvicorn
 
 from bulkhead.async_client import AsyncClient
 from bulkhead.gateway.app import create_app
+from bulkhead.gateway.server import configure, listen
+from bulkhead.gateway.upstream import Upstream
 from bulkhead.process import ServerProcess, Signals
 from bulkhead.repository import repository_files, write_files
 from bulkhead.screen import Screen
@@ -32,19 +33,12 @@ class _Gateway(uvicorn.Server):
         yield
 
 
-def _listen(address: str, port: int, setting: str) -> socket.socket:
-    try:
-        return socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
-    except OSError as error:
-        raise SetupError(f"cannot listen on {address}:{port} ({error.strerror}); set {setting} to a free one") from None
-
-
 class Launcher:
     def __init__(self, settings: Settings, screen: Screen) -> None:
         self._settings, self._screen = settings, screen
         self._server = Tritonserver.find()
-        # The embedded server has published flaws, so its own ports stay on loopback whatever the gateway does.
-        self._address = LOOPBACK if self._server.embedded else settings.hostname
+        # The embedded server has published flaws, and none knows the API key: then its own ports stay on loopback.
+        self._address = LOOPBACK if self._server.embedded or settings.api_key else settings.hostname
         self._local = LOOPBACK if self._address in ("0.0.0.0", "::") else self._address
         self._client = AsyncClient(f"{self._local}:{settings.grpc_port}")
         self._name = settings.served_model_name or settings.model_id
@@ -55,13 +49,13 @@ class Launcher:
         settings, self._signals = self._settings, Signals()
         check_shared_memory()
         with contextlib.ExitStack() as cleanup:
-            listener = cleanup.enter_context(_listen(settings.hostname, settings.port, "port"))
+            listener = cleanup.enter_context(listen(settings.hostname, settings.port, "port"))
             with contextlib.ExitStack() as tried:
                 for setting in ("http_port", "grpc_port", "metrics_port"):
-                    tried.enter_context(_listen(self._address, getattr(settings, setting), setting))
-            gateway = _Gateway(
-                uvicorn.Config(create_app(self._health), log_level="warning", timeout_graceful_shutdown=1)
-            )
+                    tried.enter_context(listen(self._address, getattr(settings, setting), setting))
+            metrics = f"http://{self._local}:{settings.metrics_port}/metrics"
+            app = create_app(settings, Upstream(self._client, self._health), metrics, self._screen.notice)
+            gateway = _Gateway(configure(app, timeout_graceful_shutdown=1))
             serving = asyncio.create_task(gateway.serve([listener]))
             try:
                 repository = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="bulkhead-")))
@@ -175,5 +169,5 @@ class Launcher:
             "gRPC": f"{self._address}:{settings.grpc_port}",
             "HTTP": f"http://{self._address}:{settings.http_port}/v2/models/ensemble/generate",
             "metrics": f"http://{self._address}:{settings.metrics_port}/metrics",
-            "health": f"http://{settings.hostname}:{settings.port}/health",
+            "gateway": f"http://{settings.hostname}:{settings.port} (OpenAI, TGI, SGLang; see /docs)",
         }

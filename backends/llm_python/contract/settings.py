@@ -15,10 +15,9 @@ ALIASES = {"tensor_parallel_size": "num_shard"}
 _PREFIX = "BULKHEAD_"
 
 Port = Annotated[int, Field(ge=1, le=65535)]
-GpuIds = Annotated[
-    tuple[Annotated[int, Field(ge=0)], ...],
-    BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value),
-]
+_COMMAS = BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value)
+GpuIds = Annotated[tuple[Annotated[int, Field(ge=0)], ...], _COMMAS]
+Origins = Annotated[tuple[Annotated[str, Field(pattern=r"^(\*|[a-z-]+://[^/,\s]+)$")], ...], _COMMAS]
 
 
 def _setting(default: Any, description: str, **rules: Any) -> Any:
@@ -68,16 +67,15 @@ class Settings(BaseModel):
     json_output: bool = _setting(False, "Write the log of `serve` as one JSON object a line.")
     hostname: str = _setting("127.0.0.1", "The address that the gateway listens on.")
     port: Port = _setting(3000, "The gateway's port.")
-    api_key: str | None = _setting(None, "Not supported yet.")
+    api_key: str | None = _setting(None, "The bearer token that the gateway asks for, but at /health.", min_length=1)
+    cors_allow_origin: Origins = _setting((), "Origins that may call the gateway from a browser, or *.")
+    payload_limit: PositiveInt = _setting(64 * 2**20, "The largest body that the gateway takes, in bytes.")
     http_port: Port = _setting(8000, "Triton's HTTP port.")
     grpc_port: Port = _setting(8001, "Triton's gRPC port.")
     metrics_port: Port = _setting(8002, "Triton's metrics port.")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        for name in ("api_key",):
-            if getattr(self, name):
-                raise ValueError(f"{name} is not supported yet")
         if self.gpu_ids and not len(set(self.gpu_ids)) == len(self.gpu_ids) == self.workers:
             raise ValueError(
                 f"gpu_ids is {list(self.gpu_ids)}: {self.workers} ranks need {self.workers} different cards"

@@ -1,27 +1,126 @@
-"""The gateway's routes."""
+"""The gateway: the dialects' routes, and those that belong to none."""
 
-from collections.abc import Awaitable, Callable
+import asyncio
+import urllib.request
+from collections.abc import Callable
+from importlib import metadata
+from typing import Any
 
-import msgspec
-from fastapi import FastAPI
-from fastapi.responses import JSONResponse
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import PlainTextResponse
+from starlette.exceptions import HTTPException
+from typing_extensions import TypedDict
 
-from llm_python.contract.results import Health
+from bulkhead.gateway import sglang, tgi
+from bulkhead.gateway.dialect import Current, HttpError, answer, documented, parse
+from bulkhead.gateway.guard import OPEN_PATHS, Guard
+from bulkhead.gateway.openai import chat, completions, protocol
+from bulkhead.gateway.upstream import Upstream
+from llm_python.contract.errors import UnavailableError, quote
+from llm_python.contract.settings import Settings
+
+_SGLANG_PATHS = ("/model_info", "/get_model_info", "/server_info", "/get_server_info", "/flush_cache")
+_DIALECTS = {"/v1/": protocol.OPENAI, **dict.fromkeys(_SGLANG_PATHS, sglang.SGLANG), "/": tgi.TGI}
+router = APIRouter()
 
 
-def create_app(health: Callable[[], Awaitable[Health]]) -> FastAPI:
-    app = FastAPI(title="Bulkhead", docs_url=None, redoc_url=None)
+class State(TypedDict):
+    state: str
+    model: str
+    cause: str
 
-    @app.get("/health")
-    async def readiness() -> JSONResponse:
-        """200 when a request sent now would be served."""
-        found = await health()
-        return JSONResponse(msgspec.to_builtins(found), 200 if found.state == "ready" else 503)
 
-    @app.get("/health/live")
-    async def liveness() -> JSONResponse:
-        """200 while the server is working or can be expected to: during loading and recovery too."""
-        found = await health()
-        return JSONResponse(msgspec.to_builtins(found), 503 if found.state == "failed" else 200)
+@router.post(
+    "/generate",
+    tags=["TGI", "SGLang"],
+    **documented(
+        tgi.TgiAnswer | sglang.SglangAnswer | list[sglang.SglangAnswer],
+        tgi.TGI,
+        sglang.SGLANG,
+        body=tgi.TgiRequest | sglang.SglangRequest,
+        streams=True,
+    ),
+)
+async def generate(exchange: Current) -> Response:
+    """TGI's route if the body has `inputs`, and SGLang's if it has `text` or `input_ids`."""
+    body = exchange.json()
+    if not sglang.is_request(body):
+        return await tgi.respond(exchange, parse(tgi.TgiRequest, body))
+    exchange.dialect = sglang.SGLANG
+    return await sglang.respond(exchange, parse(sglang.SglangRequest, body))
 
+
+@router.get("/health", response_model=State, responses={503: {"model": State}})
+async def readiness(exchange: Current) -> Response:
+    """200 when a request sent now would be served."""
+    found = await exchange.upstream.health()
+    return answer(found, 200 if found.state == "ready" else 503)
+
+
+@router.get("/health/live", response_model=State, responses={503: {"model": State}})
+async def liveness(exchange: Current) -> Response:
+    """200 while the server is working or can be expected to: during loading and recovery too."""
+    found = await exchange.upstream.health()
+    return answer(found, 503 if found.state == "failed" else 200)
+
+
+def read_metrics(url: str) -> bytes:
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=5) as page:
+            return bytes(page.read())
+    except OSError as error:
+        raise UnavailableError(f"there are no metrics at {url}: {error}") from None
+
+
+class _Gateway(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        """Bodies are read by the routes themselves, so their definitions have to be moved to where FastAPI's are."""
+        if self.openapi_schema:
+            return self.openapi_schema
+        page = super().openapi()
+        page["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        for path, operations in page["paths"].items():
+            for operation in operations.values():
+                for content in operation.get("requestBody", {}).get("content", {}).values():
+                    page["components"]["schemas"] |= content["schema"].pop("$defs", {})
+                if self.state.keyed and path not in OPEN_PATHS:
+                    operation["security"] = [{"key": []}]
+        return page
+
+
+async def _no_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    message = f"{request.method} {quote(request.scope['path'])}: {error.detail.lower()}; /docs lists the routes"
+    raise HttpError(error.status_code, message, error.headers)
+
+
+def create_app(settings: Settings, upstream: Upstream, metrics_url: str, log: Callable[[str], None]) -> FastAPI:
+    app = _Gateway(
+        title="Bulkhead",
+        version=metadata.version("bulkhead"),
+        redoc_url=None,
+        redirect_slashes=False,
+        exception_handlers={HTTPException: _no_route},
+    )
+    app.state.keyed = bool(settings.api_key)
+    for module in (chat, completions, protocol, tgi, sglang):
+        app.include_router(module.router)
+    app.include_router(router)
+
+    @app.get("/metrics", response_class=PlainTextResponse, responses={503: {"description": "No tritonserver"}})
+    async def metrics() -> Response:
+        """Triton's metrics, with Bulkhead's among them."""
+        return PlainTextResponse(await asyncio.to_thread(read_metrics, metrics_url))
+
+    app.add_middleware(Guard, settings, upstream, _DIALECTS, log)
+    if origins := settings.cors_allow_origin:
+        anything = ["*"]
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=anything,
+            allow_headers=anything,
+            expose_headers=anything,
+        )
     return app
