@@ -13,7 +13,9 @@ COPY . /src
 RUN python3 -m venv /opt/bulkhead \
     && /opt/bulkhead/bin/pip install --no-cache-dir -c /src/constraints.txt /src
 
-ENV PATH=/opt/bulkhead/bin:$PATH HF_HUB_CACHE=/data BULKHEAD_CACHE=/data/bulkhead BULKHEAD_HOSTNAME=0.0.0.0
+# The entry point's name, its arguments, the cache and the port are those of text-generation-inference's image.
+COPY docker/text-generation-launcher /usr/local/bin/
+ENV PATH=/opt/bulkhead/bin:$PATH HF_HOME=/data PORT=80 BULKHEAD_CACHE=/data/bulkhead BULKHEAD_HOSTNAME=0.0.0.0
 VOLUME /data
-EXPOSE 3000 8000 8001 8002
-ENTRYPOINT ["bulkhead", "serve"]
+EXPOSE 80 8000 8001 8002
+ENTRYPOINT ["text-generation-launcher"]

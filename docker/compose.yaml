@@ -11,7 +11,7 @@ x-server: &server
   volumes:
     - models:/data
   healthcheck:
-    test: [CMD, python, -c, "import urllib.request; urllib.request.urlopen('http://127.0.0.1:3000/health')"]
+    test: [CMD, python, -c, "import urllib.request; urllib.request.urlopen('http://127.0.0.1/health')"]
     start_period: 30m
 
 services:
@@ -19,7 +19,7 @@ services:
     <<: *server
     profiles: [gpu]
     build: {context: .., dockerfile: docker/Dockerfile}
-    ports: ["127.0.0.1:3000:3000", "127.0.0.1:8000-8002:8000-8002"]
+    ports: ["127.0.0.1:3000:80", "127.0.0.1:8000-8002:8000-8002"]
     deploy:
       resources:
         reservations:
@@ -28,7 +28,7 @@ services:
     <<: *server
     profiles: [cpu]
     build: {context: .., dockerfile: docker/Dockerfile.cpu}
-    ports: ["127.0.0.1:3000:3000"]
+    ports: ["127.0.0.1:3000:80"]
 
 volumes:
   models:
