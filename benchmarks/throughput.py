@@ -21,12 +21,12 @@ from testbed.server import Server
 Stream = Callable[[str, int], Awaitable[int]]
 
 
-async def _stream(client: AsyncClient, prompt: str, tokens: int) -> int:
+async def stream_grpc(client: AsyncClient, prompt: str, tokens: int) -> int:
     parts = [part async for part in client.stream(prompt, max_tokens=tokens, ignore_eos=True, **SAMPLING)]
     return parts[-1].num_output_tokens
 
 
-async def _rate(stream: Stream, prompts: list[str], tokens: int) -> float:
+async def rate(stream: Stream, prompts: list[str], tokens: int) -> float:
     began = time.perf_counter()
     counts = await asyncio.gather(*(stream(prompt, tokens) for prompt in prompts))
     if set(counts) != {tokens}:
@@ -37,16 +37,16 @@ async def _rate(stream: Stream, prompts: list[str], tokens: int) -> float:
 async def _compare(url: str, peers: dict[str, str], workloads: dict[str, Workload], runs: int) -> None:
     async with AsyncClient(url) as client, aiohttp.ClientSession() as session:
         servers: dict[str, Stream] = {name: partial(llama_cpp.stream, session, peer) for name, peer in peers.items()}
-        servers["Bulkhead"] = partial(_stream, client)
+        servers["Bulkhead"] = partial(stream_grpc, client)
         for stream in servers.values():
-            await _rate(stream, ["Warm up"], 200)
+            await rate(stream, ["Warm up"], 200)
         chance = random.Random(0)
         for name, workload in workloads.items():
             rates = defaultdict(list)
             for _ in range(runs * (3 if workload.streams == 1 else 1)):
                 prompts = workload.prompts(chance)
                 for server, stream in servers.items():
-                    rates[server].append(await _rate(stream, prompts, workload.new_tokens))
+                    rates[server].append(await rate(stream, prompts, workload.new_tokens))
             medians = {server: statistics.median(values) for server, values in rates.items()}
             for server, values in rates.items():
                 print(f"{name:8}{server:44}{medians[server]:8.1f} tokens/s ({min(values):.1f} to {max(values):.1f})")
