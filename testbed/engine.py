@@ -42,7 +42,7 @@ class LocalEngine:
 
     def run(self, jobs: Sequence[Job]) -> list[list[Token]]:
         for number, job in enumerate(jobs):
-            self.loop.constraints.submit(number, job)
+            self.loop.submit(number, job)
         updates = []
         with torch.inference_mode():
             while self.loop.busy:

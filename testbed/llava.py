@@ -29,7 +29,7 @@ TEMPLATE = (
 
 def write_llava(folder: Path, model_type: str, text: Any = None) -> Path:
     """`text` is the language model's config. The image token is one more row of its embedding."""
-    text = text or tiny_config("mistral")
+    text = text or tiny_config("mistral", sliding_window=None)  # or the answer would not see the image
     text.vocab_size = VOCABULARY + 1
     sizes: dict[str, Any] = {
         "hidden_size": 32,

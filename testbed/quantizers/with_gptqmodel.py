@@ -11,7 +11,7 @@ from gptqmodel.nn_modules.qlinear import BaseQuantLinear
 from gptqmodel.nn_modules.qlinear.fp8 import TorchFP8Linear, dequantize_fp8
 from gptqmodel.nn_modules.qlinear.torch_awq import AwqTorchLinear, dequantize_gemm
 from gptqmodel.quantization import config
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 SCHEMES: dict[str, tuple[Any, Any, dict[str, Any]]] = {
     "gptq8": (config.GPTQConfig, BACKEND.TORCH, {"bits": 8, "group_size": 64, "desc_act": False}),
@@ -38,20 +38,21 @@ def calibration(source: str) -> list[dict[str, list[int]]]:
     return [{"input_ids": ids[i : i + 256], "attention_mask": [1] * 256} for i in range(0, len(ids), 256)]
 
 
-def weight_of(layer: Any) -> Any:
+def weight_of(layer: Any, stored_scales: Any) -> Any:
     """[in, out], in float32. An identity matrix gives that only for GPTQ: the other layers round to 16 bits."""
     if isinstance(layer, AwqTorchLinear):
         return dequantize_gemm(layer.qweight, layer.qzeros, layer.scales.float(), layer.bits, layer.group_size)
     if isinstance(layer, TorchFP8Linear):
-        return dequantize_fp8(layer.weight, scale_inv=layer.weight_scale_inv, axis=0, target_dtype=torch.float32).T
+        return dequantize_fp8(layer.weight, scale_inv=stored_scales, axis=0, target_dtype=torch.float32).T
     return layer.float()(torch.eye(layer.in_features))
 
 
-def read_back(model: Any) -> dict[str, torch.Tensor]:
+def read_back(model: Any, folder: str) -> dict[str, torch.Tensor]:
     tensors = {name: tensor.float() for name, tensor in model.state_dict().items() if name.endswith(".weight")}
+    stored = load_file(f"{folder}/model.safetensors")  # loading rounds FP8's scales to the model's dtype
     for name, layer in model.named_modules():
         if isinstance(layer, BaseQuantLinear):
-            tensors[f"{name}.weight"] = weight_of(layer).T
+            tensors[f"{name}.weight"] = weight_of(layer, stored.get(f"{name}.weight_scale_inv")).T
     return {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
 
 
@@ -66,4 +67,4 @@ if __name__ == "__main__":
         model.save(folder)
         loaded = GPTQModel.load(folder, backend=backend, device="cpu", dtype=torch.float16)
         with torch.inference_mode():
-            save_file(read_back(loaded.model), f"{folder}.safetensors")
+            save_file(read_back(loaded.model, folder), f"{folder}.safetensors")

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from llm_python.contract.errors import SetupError
 from llm_python.contract.jobs import Job, Sampling
 from llm_python.models.architecture import read_architecture
+from llm_python.models.hub import locate
 from llm_python.models.resolve import resolve
 from llm_python.models.shard import plan_shard
 from llm_python.text.record import read_record
@@ -70,6 +71,7 @@ def test_every_tensor_is_accounted_for(folder, edit, cause):
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "'bitsandbytes': these are supported: gptq, awq"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "bits 3: these are supported: 4, 8"),
         ({"quantization_config": {"quant_method": "awq", "bits": 4, "version": "GEMV"}}, "version 'gemv'"),
+        ({"model_type": "llava", "mm_vision_tower": "clip"}, "training code's layout"),
     ],
 )
 def test_an_unknown_config_is_refused_by_name(folder, changes, cause):
@@ -99,6 +101,18 @@ def test_pytorchs_own_format_loads(tiny, folder, archive):
         (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
     (folder / "model.safetensors").unlink()
     assert LocalEngine(folder).run(JOBS) == LocalEngine(tiny("llama")).run(JOBS)
+
+
+@pytest.mark.parametrize("published", [["pytorch_model.bin"], ["model.safetensors", "pytorch_model.bin"]])
+def test_only_the_best_weights_are_fetched(tiny, tmp_path, monkeypatch, published):
+    def snapshot_download(model_id, allow_patterns, **_):
+        for name in {"config.json", *published} & {*allow_patterns}:
+            shutil.copy(tiny() / "config.json", tmp_path / name)
+        return tmp_path
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    assert locate("someone/model", None, refresh=True) == (tmp_path, [tmp_path / published[0]])
+    assert {path.name for path in tmp_path.iterdir()} == {"config.json", published[0]}
 
 
 def test_code_in_a_pytorch_file_is_refused_and_not_run(folder, tmp_path):

@@ -69,12 +69,14 @@ def test_an_early_gptq_checkpoint_with_zero_biases_and_its_config_apart_loads(qu
     config = json.loads((folder / "config.json").read_text())
     del config["quantization_config"]
     (folder / "config.json").write_text(json.dumps(config))
-    (folder / "quantize_config.json").write_text(json.dumps({"bits": 8, "group_size": 64, "desc_act": False}))
+    apart = {"bits": 8, "group_size": 64, "desc_act": False, "model_file_base_name": "gptq_model-8bit-64g"}
+    (folder / "quantize_config.json").write_text(json.dumps(apart))
     tensors = load_file(quantized("gptq8") / "model.safetensors")
     tensors |= {
         name.replace("scales", "bias"): torch.zeros_like(t[0]) for name, t in tensors.items() if "scales" in name
     }
-    save_file(tensors, folder / "model.safetensors")
+    save_file(tensors, folder / "gptq_model-8bit-64g.safetensors")
+    (folder / "model.safetensors").unlink()
     assert LocalEngine(folder).run(JOBS) == LocalEngine(quantized("gptq8")).run(JOBS)
 
 

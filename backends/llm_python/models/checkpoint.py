@@ -16,7 +16,7 @@ FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 _UNUSED_BY_QUANTIZED = (
     *(f".{of}_{what}" for of in ("input", "output", "q", "k", "v", "kv") for what in ("scale", "zero_point")),
-    *(".activation_scale", ".weight_shape"),
+    *(".act_scale", ".activation_scale", ".weight_shape"),
 )
 """Activations and the KV cache are not quantised here, so their scales are not needed."""
 

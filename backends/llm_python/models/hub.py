@@ -39,9 +39,9 @@ def _cached(model_id: str, revision: str | None) -> tuple[Path, list[Path]]:
 
 def _fetch(model_id: str, revision: str | None) -> tuple[Path, list[Path]]:
     folder = _snapshot(model_id, revision, _SMALL_FILES)
-    for whole in _WEIGHTS:
-        names = _weight_names(folder, whole)
-        if (_snapshot(model_id, folder.name, names) / names[0]).exists():
+    for names in _weight_choices(folder):
+        _snapshot(model_id, folder.name, names)
+        if all((folder / name).exists() for name in names):
             break
     return _complete(folder)
 
@@ -81,10 +81,18 @@ def quantization_of(folder: Path) -> Quantization | None:
         raise SetupError(f"cannot read the quantization_config in {folder}: {error}") from None
 
 
-def _weight_names(folder: Path, whole: str) -> list[str]:
-    """Refuses an unknown architecture or quantisation first, before its weights are fetched."""
-    check_supported(read_json(folder / "config.json").get("model_type"))
+def _weight_choices(folder: Path) -> list[list[str]]:
+    """Sets of files, the best first. What is not supported is refused here, before its weights are fetched."""
+    config, apart = read_json(folder / "config.json"), folder / _QUANTIZE_CONFIG
+    if "mm_vision_tower" in config and "vision_config" not in config:
+        raise SetupError("this LLaVA is in its training code's layout; use transformers' layout, as llava-hf's are")
+    check_supported(config.get("model_type"))
     quantization_of(folder)
+    stem = read_json(apart).get("model_file_base_name") if apart.exists() else None  # AutoGPTQ names its own file
+    return [_shards(folder, whole) for whole in (*_WEIGHTS, *([f"{Path(str(stem)).name}.safetensors"] if stem else []))]
+
+
+def _shards(folder: Path, whole: str) -> list[str]:
     index = folder / f"{whole}.index.json"
     if (folder / whole).exists() or not index.exists():
         return [whole]
@@ -92,7 +100,7 @@ def _weight_names(folder: Path, whole: str) -> list[str]:
 
 
 def _complete(folder: Path) -> tuple[Path, list[Path]]:
-    choices = [[folder / name for name in _weight_names(folder, whole)] for whole in _WEIGHTS]
+    choices = [[folder / name for name in names] for names in _weight_choices(folder)]
     weights = next((paths for paths in choices if all(path.exists() for path in paths)), None)
     if not weights:
         missing = (path.name for paths in choices for path in paths if not path.exists())

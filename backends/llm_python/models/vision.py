@@ -84,6 +84,7 @@ class Vision:
         pixels = torch.as_tensor(self._processor(image, return_tensors="np").pixel_values, dtype=torch.float32)
         return Tiles(pixels.flatten(0, -4), self.layout.grid(*image.size), self.layout.tokens(*image.size))
 
+    @torch.inference_mode()
     def features(self, tiles: Tiles) -> Tensor:
         """[tokens, hidden]. An image goes through alone, so its features do not depend on any other."""
         states = self._tower(tiles.pixels.to(self._device, self._dtype), output_hidden_states=True).hidden_states

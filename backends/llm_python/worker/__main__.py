@@ -54,11 +54,11 @@ class Worker:
         while True:
             for order in self._inbox.drain() if loop.busy else [self._wait(), *self._inbox.drain()]:
                 if isinstance(order.body, Submit):
-                    loop.constraints.submit(order.body.sequence, order.body.job)
+                    loop.submit(order.body.sequence, order.body.job)
                 elif isinstance(order.body, Cancel):
-                    loop.constraints.close(order.body.sequence)
+                    loop.close(order.body.sequence)
             self._report(Stepped(loop.step(), loop.scheduler.load()))
-            self._pulse.moved()  # also by a step that only waited for a grammar
+            self._pulse.moved()  # also by a step that only waited for a grammar or an image
 
     def _follow(self, runner: Runner) -> None:
         gc.freeze()

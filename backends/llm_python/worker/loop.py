@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bulkhead_kernels.ops import BLOCK_SIZE
-from llm_python.contract.jobs import Update
+from llm_python.contract.jobs import Job, Update
 from llm_python.contract.messages import Plan
 from llm_python.engine.scheduler import Scheduler, Step
 from llm_python.models.architecture import read_architecture
 from llm_python.worker.constraints import Constraints
+from llm_python.worker.gallery import Gallery
 from llm_python.worker.runner import Runner
 from llm_python.worker.sampler import Drawn, Sampler
 from llm_python.worker.steering import Steering
@@ -32,6 +33,7 @@ class StepLoop:
         self.scheduler = Scheduler(runner.blocks, BLOCK_SIZE, setup.step_tokens, setup.prefix_caching)
         self._runner, self._tell_ranks = runner, tell_ranks
         self.constraints = Constraints(self.scheduler, Path(setup.record))
+        self.gallery = Gallery(runner.vision, self.scheduler, self.constraints.submit) if runner.vision else None
         rows = read_architecture(setup.record).embedding_rows
         steering = Steering(setup.vocabulary, rows, runner.device, self.constraints.allowed)
         self._sampler = Sampler(runner.ops, setup.vocabulary, steering)
@@ -39,19 +41,34 @@ class StepLoop:
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting or self._in_flight or self.constraints.compiling)
+        held_back = self.constraints.compiling or (self.gallery and self.gallery.queued)
+        return bool(self.scheduler.running or self.scheduler.waiting or self._in_flight or held_back)
+
+    def submit(self, number: int, job: Job) -> None:
+        """A job has its images decoded, then its grammar compiled, and then goes to the scheduler."""
+        if self.gallery and job.images:
+            self.gallery.queued[number] = job
+        else:
+            self.constraints.submit(number, job)
+
+    def close(self, number: int) -> None:
+        if self.gallery:
+            self.gallery.close(number)
+        self.constraints.close(number)
 
     def step(self) -> list[Update]:
-        return self.constraints.settle(self._advance())
+        updates = self.constraints.settle(self._advance())
+        return self.gallery.settle(updates) if self.gallery else updates
 
     def _advance(self) -> list[Update]:
         step = self.scheduler.schedule()
         if step is None:
             return self._record()
+        features = self.gallery.features(step) if self.gallery else None  # while the other ranks are still at rest
         self._tell_ranks(step.plan)
         scores: list[Drawn] = []
         sampled_logits, scored = None, 0
-        for logits in self._runner.run(step.plan):
+        for logits in self._runner.run(step.plan, features):
             if scored < len(step.scored):
                 scores.append(self._sampler.score(logits, step.scored[scored : scored + len(logits)]))
                 scored += len(logits)

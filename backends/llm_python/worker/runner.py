@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from bulkhead_kernels.ops import BLOCK_SIZE, Attention, load_ops
+from bulkhead_kernels.ops import BLOCK_SIZE, Attention, activation_dtype, load_ops
 from llm_python.contract.messages import Plan, Ready, Setup
 from llm_python.models.architecture import read_architecture
 from llm_python.models.checkpoint import Checkpoint
@@ -18,6 +20,9 @@ from llm_python.models.shard import plan_shard
 from llm_python.worker import graphs, memory, rehearsal
 from llm_python.worker.batch import build_batch, lay_out, upload
 from llm_python.worker.ranks import RankGroup
+
+if TYPE_CHECKING:
+    from llm_python.models.vision import Vision
 
 _SCORED_ROWS = 64
 """A prompt's logits are made this many rows at a time, so that their memory does not grow with the prompt."""
@@ -38,7 +43,15 @@ class Runner:
         )
         self.decoder = loader.decoder(ranks)
         self._layers = attention_layers(model, shard, loader.head_norms(), setup.context, self.dtype, self.device)
+        self.vision: Vision | None = None
+        if model.sees and not ranks.rank:
+            from llm_python.models import vision  # it imports transformers, which takes seconds
+
+            self.vision = vision.Vision(Path(setup.record), loader.products, lambda: on_progress(1.0))
+        elif model.sees:
+            checkpoint.skip_vision()
         checkpoint.check_all_read()
+        self._hidden_size = model.hidden_size
 
         self.drawn = torch.zeros(setup.step_tokens, dtype=torch.int64, device=self.device)
         self.graphs: graphs.Graphs | None = None
@@ -50,6 +63,8 @@ class Runner:
     def rehearse(self) -> None:
         """Takes, and gives back, the most memory that serving can need beside the weights and the pool."""
         self._hold(1)
+        if self.vision:
+            self.vision.features(self.vision.largest())
         rehearsal.rehearse(self.setup, self.ops, self.run, at_the_end=not self._replayable)
         self.graphs = None
 
@@ -67,12 +82,22 @@ class Runner:
         tokens = self.blocks * BLOCK_SIZE
         return Ready(name, str(self.dtype).removeprefix("torch."), self.blocks, tokens, tokens * self._token_bytes)
 
-    def run(self, plan: Plan) -> Iterator[Tensor]:
-        """Yields the logits of the scored rows, in slices, and then those of the sampled rows, if there are any."""
+    def run(self, plan: Plan, features: Tensor | None = None) -> Iterator[Tensor]:
+        """Yields the logits of the scored rows, in slices, and then those of the sampled rows, if there are any.
+
+        `features` are the embeddings of the plan's image rows, which only rank 0 has.
+        """
         if min(plan.tokens) < 0:
             self.ranks.broadcast(self.drawn)
         limits = (self.setup.vocabulary, self.setup.context, self.blocks)
-        if self.graphs and self.graphs.fit(plan):
+        if plan.image_rows:
+            if features is None:
+                dtype = activation_dtype(self.dtype, self.device)
+                features = torch.empty(len(plan.image_rows), self._hidden_size, dtype=dtype, device=self.device)
+            self.ranks.broadcast(features)
+            images = (upload(plan.image_rows, np.int64, self.device), features)
+            hidden = self.decoder.forward(build_batch(plan, *limits, self.drawn), self.cache, images)
+        elif self.graphs and self.graphs.fit(plan):
             hidden = self.graphs.forward(lay_out(plan, *limits, len(self.drawn)))
         else:
             hidden = self.decoder.forward(build_batch(plan, *limits, self.drawn), self.cache)
