@@ -106,8 +106,9 @@ def test_attention_with_prefills_decodes_and_empty_sequences_in_one_step(device,
     assert_near(attend(ops, device, layer, inputs, steps), attend(reference, "cpu", layer, inputs, steps))
 
 
-@pytest.mark.parametrize("window", [1024, 300])
-def test_a_long_context_is_split_and_the_exact_result_does_not_depend_on_the_steps(device, window):
+@pytest.mark.parametrize(("window", "lanes"), [(1024, 2), (300, 8)])
+def test_a_long_context_is_split_and_the_exact_result_does_not_depend_on_the_steps(device, monkeypatch, window, lanes):
+    monkeypatch.setattr("bulkhead_kernels.cuda.attention._EXACT_LANES", lanes)
     layer = attention_layer((0, 1), 16, 16, window, HALVES[-1])
     inputs = attention_inputs(layer, [563, 9])
     whole, pieces = [(563, 9)], [(255, 1), (1, 7), (1, 0), (303, 0), (1, 0), (2, 1)]

@@ -3,9 +3,10 @@
 A tile holds consecutive (row, head) pairs of one sequence and one KV head, so a key is read once for all the heads that
 share it. The grid depends only on the batch's shape; each program finds its sequence in device memory.
 
-A context is cut into splits of a fixed size, which are dealt in turn to some number of lanes. Each lane is a program
-with a softmax of its own, and `merge` joins them. The fast way uses as many lanes as fill the card. The exact way
-always has the same tile, splits and lanes, so a row's sums depend on nothing but its position.
+A context is cut into splits of a fixed size, which are dealt in turn to some number of lanes. Each lane has a softmax
+of its own, and `merge` joins them. The fast way uses as many lanes as it takes programs to fill the card. The exact way
+always has the same tile, splits and lanes, so a row's sums depend on nothing but its position; when the card is full,
+one program takes several lanes.
 """
 
 from itertools import pairwise
@@ -45,13 +46,14 @@ class Attention:
         head_bytes = padded(layer.head_size) * qkv.itemsize
         narrowing = max(1, head_bytes // 256)  # wide heads get smaller tiles, to fit in shared memory
         keys = max(16, 64 // narrowing)
-        pairs, lanes, split = self._divide(rows, sequences, max(16, 128 // narrowing), keys)
+        pairs, spread = self._divide(rows, sequences, max(16, 128 // narrowing))
+        lanes, split = (_EXACT_LANES, _EXACT_SPLIT) if self.exact else (spread, keys)
         sums = qkv.new_empty((rows if lanes > 1 else 0, layer.heads, lanes, layer.head_size), dtype=torch.float32)
         log_totals = sums.new_empty(sums.shape[:3])
-        _attend[rows * self.group // pairs + sequences, layer.kv_heads, lanes](
+        _attend[rows * self.group // pairs + sequences, layer.kv_heads, min(spread, lanes)](
             out, sums, log_totals, queries, self.keys, self.values,
             batch.positions, batch.starts, batch.block_tables, self.head_starts, layer.alibi,
-            sequences, batch.block_tables.stride(0), layer.heads, self.group, layer.window,
+            sequences, batch.block_tables.stride(0), layer.heads, self.group, layer.window, lanes,
             float(layer.scale), float(layer.soft_cap) or None,
             layer.head_size, padded(layer.head_size), pairs, keys, split // keys, BLOCK_SIZE,
             num_warps=8 if pairs == 128 else 4, num_stages=3,
@@ -60,15 +62,15 @@ class Attention:
             merge_lanes(out, sums, log_totals, batch.positions, layer.window, split)
         return out
 
-    def _divide(self, rows: int, sequences: int, most_pairs: int, keys: int) -> tuple[int, int, int]:
-        """The pairs in a tile, the number of lanes, and the keys in a split."""
-        if self.exact:
-            return min(64, most_pairs), _EXACT_LANES, _EXACT_SPLIT
+    def _divide(self, rows: int, sequences: int, most_pairs: int) -> tuple[int, int]:
+        """The pairs in a tile, and the programs that share its keys."""
         pairs, kv_heads, processors = rows * self.group, self.layer.kv_heads, self.card.processors
-        if pairs > 16 * sequences and rows > sequences and 2 * tiles(pairs, most_pairs) * kv_heads >= processors:
-            return most_pairs, 1, keys
-        programs = max(tiles(pairs, 16), sequences, 1) * kv_heads
-        return 16, min(tiles(2 * processors, programs), MOST_LANES), keys
+        mostly_prefill = rows > sequences and pairs > 16 * sequences
+        if not self.exact and mostly_prefill and 2 * tiles(pairs, most_pairs) * kv_heads >= processors:
+            return most_pairs, 1
+        tile = min(64, most_pairs) if self.exact else 16
+        programs = max(tiles(pairs, tile), sequences, 1) * kv_heads
+        return tile, min(tiles(2 * processors, programs), MOST_LANES)
 
 
 @routine
@@ -89,15 +91,15 @@ def _rounds_before(key_tile: tensor, lane: tensor, lanes: tensor, SPLIT: constex
     return key_tile // (SPLIT * lanes) * SPLIT + tl.minimum(tl.maximum(rest, 0), SPLIT)
 
 
-@kernel("positions", "starts", "tables", "slopes", "sequences", "table_stride", "heads", "group", "window")
+@kernel("positions", "starts", "tables", "slopes", "sequences", "table_stride", "heads", "group", "window", "lanes")
 def _attend(
     out: tensor, sums: tensor, log_totals: tensor, queries: tensor, keys: tensor, values: tensor,
     positions: tensor, starts: tensor, tables: tensor, head_starts: tensor, slopes: tensor,
-    sequences: tensor, table_stride: tensor, heads: tensor, group: tensor, window: tensor, scale: tensor, cap: tensor,
+    sequences: tensor, table_stride: tensor, heads: tensor, group: tensor, window: tensor, lanes: tensor,
+    scale: tensor, cap: tensor,
     SIZE: constexpr, PADDED: constexpr, PAIRS: constexpr, KEYS: constexpr, SPLIT: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
-    tile, kv_head, lane = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    kv_heads, lanes = tl.num_programs(1), tl.num_programs(2)
+    tile, kv_head, kv_heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     sequence = _find_sequence(starts, sequences, group, tile, PAIRS)
     start = tl.load(starts + sequence).to(tl.int32)
     count = tl.load(starts + sequence + 1).to(tl.int32) - start
@@ -107,9 +109,9 @@ def _attend(
     origin = tl.load(positions + start).to(tl.int32)
     oldest = tl.maximum(origin + first_pair // group - window + 1, 0)
     newest = origin + tl.minimum((first_pair + PAIRS - 1) // group, count - 1)
-    first_round = _rounds_before(oldest // KEYS, lane, lanes, SPLIT)
-    end_round = _rounds_before(newest // KEYS + 1, lane, lanes, SPLIT)
-    if first_round == end_round:
+    first_split = oldest // (SPLIT * KEYS)
+    dealt = tl.minimum(newest // (SPLIT * KEYS) - first_split + 1, lanes)  # the lanes that have work for this tile
+    if tl.program_id(2) >= dealt:
         return
 
     pair, dim = first_pair + tl.arange(0, PAIRS), tl.arange(0, PADDED)[None, :]
@@ -123,35 +125,40 @@ def _attend(
         slope = tl.load(slopes + head, live, 0.0)
     table = tables + sequence.to(tl.int64) * table_stride
 
-    peak = tl.full([PAIRS], -1e30, tl.float32)  # finite, so that a tile of hidden keys changes nothing
-    total = tl.zeros([PAIRS], tl.float32)
-    mixed = tl.zeros([PAIRS, PADDED], tl.float32)
-    for done in range(end_round - first_round):  # from any other start, Triton 3.7 loads element by element
-        turn = first_round + done
-        key = ((turn // SPLIT * lanes + lane) * SPLIT + turn % SPLIT) * KEYS + tl.arange(0, KEYS)
-        written = (key >= oldest) & (key <= newest)  # any other slot may hold NaN, and its block may not exist
-        block = tl.load(table + key // BLOCK, written, 0)
-        slots = ((block * BLOCK + key % BLOCK) * kv_heads + kv_head)[:, None] * SIZE
-        readable = written[:, None] & (dim < SIZE)
-        scores = tl.dot(q, tl.trans(tl.load(keys + slots + dim, readable, 0.0)), input_precision="ieee")
-        age = position[:, None] - key[None, :]
-        if cap is not None:
-            scores = tanh(scores * (scale / cap)) * (cap * _LOG2_E)
-        else:
-            scores *= scale * _LOG2_E
-        if slopes is not None:
-            scores -= (slope * _LOG2_E)[:, None] * age
-        scores = tl.where((age >= 0) & (age < window), scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        fade, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak[:, None])
-        v = tl.load(values + slots + dim, readable, 0.0)
-        mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
-        total = total * fade + tl.sum(weights, 1)
-        peak = new_peak
+    # The fast way, whose splits are single tiles, has a program for each lane. Knowing that saves many registers.
+    for share in range(tl.cdiv(dealt - tl.program_id(2), tl.num_programs(2)) if SPLIT > 1 else 1):
+        lane = (first_split + share * tl.num_programs(2) + tl.program_id(2)) % lanes
+        first_round = _rounds_before(oldest // KEYS, lane, lanes, SPLIT)
+        rounds = _rounds_before(newest // KEYS + 1, lane, lanes, SPLIT) - first_round
+        peak = tl.full([PAIRS], -1e30, tl.float32)  # finite, so that a tile of hidden keys changes nothing
+        total = tl.zeros([PAIRS], tl.float32)
+        mixed = tl.zeros([PAIRS, PADDED], tl.float32)
+        for done in range(rounds):  # from any other start than 0, Triton 3.7 loads element by element
+            turn = first_round + done
+            key = ((turn // SPLIT * lanes + lane) * SPLIT + turn % SPLIT) * KEYS + tl.arange(0, KEYS)
+            written = (key >= oldest) & (key <= newest)  # other slots may hold NaN, or be in no block
+            block = tl.load(table + key // BLOCK, written, 0)
+            slots = ((block * BLOCK + key % BLOCK) * kv_heads + kv_head)[:, None] * SIZE
+            readable = written[:, None] & (dim < SIZE)
+            scores = tl.dot(q, tl.trans(tl.load(keys + slots + dim, readable, 0.0)), input_precision="ieee")
+            age = position[:, None] - key[None, :]
+            if cap is not None:
+                scores = tanh(scores * (scale / cap)) * (cap * _LOG2_E)
+            else:
+                scores *= scale * _LOG2_E
+            if slopes is not None:
+                scores -= (slope * _LOG2_E)[:, None] * age
+            scores = tl.where((age >= 0) & (age < window), scores, float("-inf"))
+            new_peak = tl.maximum(peak, tl.max(scores, 1))
+            fade, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak[:, None])
+            v = tl.load(values + slots + dim, readable, 0.0)
+            mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
+            total = total * fade + tl.sum(weights, 1)
+            peak = new_peak
 
-    mixed = mixed / total[:, None]
-    if lanes == 1:
-        tl.store(out + place[:, None] * SIZE + dim, mixed, held)
-    else:
-        tl.store(sums + (place * lanes + lane)[:, None] * SIZE + dim, mixed, held)
-        tl.store(log_totals + place * lanes + lane, peak + tl.log2(total), live)
+        mixed = mixed / total[:, None]
+        if lanes == 1:
+            tl.store(out + place[:, None] * SIZE + dim, mixed, held)
+        else:
+            tl.store(sums + (place * lanes + lane)[:, None] * SIZE + dim, mixed, held)
+            tl.store(log_totals + place * lanes + lane, peak + tl.log2(total), live)
