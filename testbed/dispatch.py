@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
+from triton.language import constexpr
 from triton.runtime.interpreter import InterpretedFunction
 
 _READS = {"item", "tolist", "numpy", "cpu", "__array__", "__bool__", "__int__", "__float__", "__index__"}
@@ -60,6 +61,29 @@ def host_reads() -> Iterator[list[str]]:
 
     with watching(see), Reader():
         yield reads
+
+
+@contextlib.contextmanager
+def specialisations() -> Iterator[set[tuple[object, ...]]]:
+    """Collects, of each launch, all that Triton would compile a binary of its own for."""
+    found: set[tuple[object, ...]] = set()
+
+    def mark(kernel: Any, name: str, value: object) -> object:
+        varies = name in kernel.kwargs["do_not_specialize"]
+        if isinstance(value, Tensor):
+            return value.dtype, varies or value.data_ptr() % 16 == 0
+        if isinstance(value, int) and kernel.fn.__annotations__[name] is not constexpr:
+            return varies or (value == 1, value % 16 == 0)
+        return value
+
+    def see(_operation: Any, arguments: Any, options: Any, _result: Any) -> None:
+        if "grid" in options:
+            kernel, *values = arguments
+            marks = (mark(kernel, *pair) for pair in zip(kernel.arg_names, values, strict=True))
+            found.add((kernel.fn.__name__, *marks, options.get("num_warps"), options.get("num_stages")))
+
+    with watching(see):
+        yield found
 
 
 def record(work: Callable[[], Tensor]) -> Callable[[], Tensor]:

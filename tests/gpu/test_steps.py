@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from bulkhead_kernels.ops import BLOCK_SIZE
 from llm_python.contract.jobs import Job, Sampling
@@ -23,7 +24,6 @@ EVERYTHING = Sampling(
     bad_word_ids=((7, 8),),
     log_probs=True,
     top_logprobs=2,
-    watermark=True,
 )
 JOBS = [Job([3, 4, 5], 6, EVERYTHING), Job([9] * 33, 2, Sampling(log_probs=True)), Job([6], 5, Sampling(1, 1.0))]
 
@@ -105,7 +105,19 @@ def test_the_reference_ops_get_no_graphs_because_they_do_read_the_device(graphed
 def test_no_admitted_load_needs_more_memory_than_the_rehearsal(small, settings, kernels):
     limits = {"max_batch_prefill_tokens": 10, "max_total_tokens": 32, "max_concurrent_requests": 5}
     engine = LocalEngine(small, **settings | limits | {"kernels": kernels})
-    jobs = [*(Job([i], 3, EVERYTHING) for i in range(3)), Job([7], 3), Job([5] * 30, 2, EVERYTHING, score_prompt=True)]
+    costly = replace(EVERYTHING, watermark=True)
+    jobs = [*(Job([i], 3, costly) for i in range(3)), Job([7], 3), Job([5] * 30, 2, costly, score_prompt=True)]
     served = dispatch.peak_bytes(lambda: engine.run(jobs))
     with torch.inference_mode():
         assert 0 < served <= dispatch.peak_bytes(engine.runner.rehearse)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="watches the interpreter")
+def test_serving_needs_no_kernel_that_the_start_has_not_compiled(graphed):
+    engine = graphed(quantize="fp8")
+    with dispatch.specialisations() as served:
+        engine.run([*JOBS, Job([8] * 17, 1, EVERYTHING, score_prompt=True)])
+    with dispatch.specialisations() as compiled, torch.inference_mode():
+        engine.runner.rehearse()
+    assert len(served) > 8
+    assert served <= compiled

@@ -55,7 +55,7 @@ class Graphs:
 
         def capture(size: int) -> Replay:
             none = np.zeros(0, np.int64)
-            self._stage(Layout(none, none, none, np.zeros(1, np.int64), none.reshape(0, 0)), size)
+            self._stage(Layout(none, none, none, np.zeros(1, np.int64), np.zeros((1, 1), np.int64)), size)
             tokens, positions, slots, starts = self._rows[: 4 * size + 1].split([size, size, size, size + 1])
             batch = Batch(tokens, positions, slots, starts, self._tables[:size])
             return record(lambda: forward(dataclasses.replace(batch, tokens=fill_in(tokens, drawn))))
