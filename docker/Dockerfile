@@ -13,9 +13,10 @@ COPY . /src
 RUN python3 -m venv /opt/bulkhead \
     && /opt/bulkhead/bin/pip install --no-cache-dir -c /src/constraints.txt /src
 
-# The entry point's name, its arguments, the cache and the port are those of text-generation-inference's image.
+# As in text-generation-inference's image: the entry point, its arguments, the cache, the port, and a rank for each GPU.
 COPY docker/text-generation-launcher /usr/local/bin/
-ENV PATH=/opt/bulkhead/bin:$PATH HF_HOME=/data PORT=80 BULKHEAD_CACHE=/data/bulkhead BULKHEAD_HOSTNAME=0.0.0.0
+ENV PATH=/opt/bulkhead/bin:$PATH HF_HOME=/data PORT=80 SHARDED=true \
+    BULKHEAD_CACHE=/data/bulkhead BULKHEAD_HOSTNAME=0.0.0.0
 VOLUME /data
 EXPOSE 80 8000 8001 8002
 ENTRYPOINT ["text-generation-launcher"]

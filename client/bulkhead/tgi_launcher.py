@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, MutableMapping
+from pathlib import Path
 from typing import Any
 
 from llm_python.contract import limits
@@ -34,6 +35,7 @@ SHARED = (
 
 _RENAMED = {"max_input_length": "max_input_tokens", "prometheus_port": "metrics_port"}
 _CACHES = ("weights_cache_override", "huggingface_hub_cache")
+_PLACEMENT = ("num_shard", "tensor_parallel_size", "gpu_ids", "replicas", "ray_address", "device")
 _TRITON_PORTS = ("http_port", "grpc_port", "metrics_port")
 _QUANTIZERS = {"eetq": "int8", "bitsandbytes": "int8"} | dict.fromkeys(("awq", "gptq", "compressed-tensors"))
 
@@ -98,7 +100,11 @@ def translate(flags: Mapping[str, Any], environment: MutableMapping[str, str] = 
         usual = Settings.model_fields[name].default
         if given.get("port") == str(usual) and not environment.get(variable(name)):
             given.setdefault(name, str(usual + 10))
-    sharded, ranks = given.pop("sharded", None), given.get("num_shard")
-    if sharded is not None and sharded != ("false" if ranks in (None, "1") else "true"):
-        raise SetupError(f"sharded is {quote(sharded)} and num_shard is {ranks or 'unset'}: --num-shard alone decides")
+    sharded = given.pop("sharded", None)
+    if sharded not in (None, "true") and (sharded != "false" or given.get("num_shard", "1") != "1"):
+        raise SetupError(f"sharded is {quote(sharded)}: it should be true, or false with one shard")
+    if sharded == "true" and not any(name in given or environment.get(variable(name)) for name in _PLACEMENT):
+        visible = environment.get("CUDA_VISIBLE_DEVICES")
+        cards = list(Path("/dev").glob("nvidia[0-9]*")) if visible is None else visible.split(",")
+        given["num_shard"] = len(cards) or 1
     return given

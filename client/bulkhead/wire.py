@@ -59,7 +59,7 @@ def encode_request(prompt: Prompt, options: Mapping[str, Any], stream: bool) -> 
     fixed: dict[str, Any] = {"stream": stream, "details": True}
     try:
         if not isinstance(prompt, str):
-            fixed["prompt_format"] = "messages" if any(isinstance(item, Mapping) for item in prompt) else "ids"
+            fixed["prompt_format"] = "messages" if any(isinstance(item, Mapping) for item in prompt[:1]) else "ids"
             prompt = json.dumps(list(prompt), ensure_ascii=False)
         text_input = text_tensor("text_input", prompt)
     except (TypeError, ValueError) as error:

@@ -1,5 +1,8 @@
+import os
 import re
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -7,7 +10,7 @@ from bulkhead import tgi_launcher
 from bulkhead.tgi_launcher import translate
 from llm_python.contract.errors import SetupError
 from llm_python.contract.settings import Settings
-from testbed.server import BULKHEAD, ROOT
+from testbed.server import ROOT
 
 
 def test_a_tgi_pods_variables_become_settings_and_ours_and_flags_override_them():
@@ -31,6 +34,12 @@ def test_a_tgi_pods_variables_become_settings_and_ours_and_flags_override_them()
     assert set(tgi_launcher.SHARED) <= set(Settings.model_fields)
 
 
+def test_sharded_takes_every_visible_card_unless_told_otherwise():
+    image = {"SHARDED": "true", "CUDA_VISIBLE_DEVICES": "0,2,5"}
+    assert translate({}, image) == {"num_shard": 3}
+    assert translate({"sharded": "false"}, image) == translate({}, image | {"BULKHEAD_NUM_SHARD": "2"}) == {}
+
+
 def test_triton_gives_way_when_the_gateway_takes_its_usual_port():
     assert translate({"port": "8000"}, {}) == {"port": "8000", "http_port": "8010"}
 
@@ -39,7 +48,7 @@ def test_triton_gives_way_when_the_gateway_takes_its_usual_port():
     ("flags", "variables", "said"),
     [
         ({}, {"LORA_ADAPTERS": "a"}, "LORA_ADAPTERS has no counterpart: merge the adapter"),
-        ({"sharded": "true"}, {}, "--num-shard alone decides"),
+        ({"sharded": "false"}, {"NUM_SHARD": "2"}, "false with one shard"),
         ({"usage_stats": "on"}, {}, "only 'off'"),
     ],
 )
@@ -48,9 +57,10 @@ def test_what_has_no_counterpart_is_refused(flags, variables, said):
         translate(flags, variables)
 
 
-def test_the_command_refuses_all_such_flags_at_once_with_what_to_do():
+def test_the_images_entry_point_refuses_all_such_flags_at_once_with_what_to_do():
+    path = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     flags = ["-p", "80", "--trust-remote-code", "--max-batch-size", "4", "-g", "30"]
-    run = subprocess.run([*BULKHEAD, "serve", *flags], capture_output=True, text=True)
+    run = subprocess.run([ROOT / "docker/text-generation-launcher", *flags], capture_output=True, text=True, env=path)
     assert run.returncode == 1
     assert len(re.findall("TGI's --[a-z-]+ has no counterpart: (remove it|use --)", run.stderr)) == 3
 

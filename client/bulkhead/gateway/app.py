@@ -39,7 +39,7 @@ class State(TypedDict):
         tgi.TGI,
         sglang.SGLANG,
         body=tgi.TgiRequest | sglang.SglangRequest,
-        streams=True,
+        event=tgi.TgiEvent | sglang.SglangAnswer,
     ),
 )
 async def generate(exchange: Current) -> Response:
@@ -75,14 +75,15 @@ def read_metrics(url: str) -> bytes:
 
 class _Gateway(FastAPI):
     def openapi(self) -> dict[str, Any]:
-        """Bodies are read by the routes themselves, so their definitions have to be moved to where FastAPI's are."""
+        """Bodies and events are the routes' own work, so their definitions have to be moved to where FastAPI's are."""
         if self.openapi_schema:
             return self.openapi_schema
         page = super().openapi()
         page["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
         for path, operations in page["paths"].items():
             for operation in operations.values():
-                for content in operation.get("requestBody", {}).get("content", {}).values():
+                parts = (operation.get("requestBody", {}), operation["responses"]["200"])
+                for content in (content for part in parts for content in part.get("content", {}).values()):
                     page["components"]["schemas"] |= content["schema"].pop("$defs", {})
                 if self.state.keyed and path not in OPEN_PATHS:
                     operation["security"] = [{"key": []}]
@@ -108,7 +109,10 @@ def create_app(settings: Settings, upstream: Upstream, metrics_url: str, log: Ca
         app.include_router(module.router)
     app.include_router(router)
 
-    @app.get("/metrics", response_class=PlainTextResponse, responses={503: {"description": "No tritonserver"}})
+    entry = documented(None, tgi.TGI)
+    entry["responses"][200] = {"content": {"text/plain": {"schema": {"type": "string"}}}}
+
+    @app.get("/metrics", **entry)
     async def metrics() -> Response:
         """Triton's metrics, with Bulkhead's among them."""
         return PlainTextResponse(await asyncio.to_thread(read_metrics, metrics_url))

@@ -15,8 +15,11 @@ from starlette.types import Receive, Scope, Send
 
 from bulkhead.gateway.upstream import Upstream
 from llm_python.contract.errors import BulkheadError, InvalidRequestError, explain, quote
+from llm_python.contract.limits import MAX_ROWS
 from llm_python.contract.options import Options
 
+Entry = TypeVar("Entry")
+Batch = Annotated[list[Entry], Field(min_length=1, max_length=MAX_ROWS, fail_fast=True)]
 Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
 Texts = Annotated[list[str], Field(fail_fast=True)]
 _OWN_MEANING = ("stream", "details", "grammar", "tools")
@@ -92,6 +95,11 @@ def parse(model: type[Parsed], value: dict[str, Any]) -> Parsed:
         raise InvalidRequestError(explain(error, "field")) from None
 
 
+def is_batch(prompt: object) -> bool:
+    """A list of token ids is one prompt."""
+    return isinstance(prompt, list) and bool(prompt) and not isinstance(prompt[0], int)
+
+
 async def _exchange(request: Request) -> Exchange:
     exchange: Exchange = request.state.exchange
     return exchange
@@ -141,16 +149,27 @@ class EventStream(Response):
             await send({"type": "http.response.body", "body": text, "more_body": True})
 
 
-def documented(result: Any, *dialects: Dialect, body: Any = None, streams: bool = False) -> dict[str, Any]:
+def _schema(kind: Any) -> dict[str, Any]:
+    return TypeAdapter(kind).json_schema(ref_template="#/components/schemas/{model}")
+
+
+def documented(result: Any, *dialects: Dialect, body: Any = None, event: Any = None) -> dict[str, Any]:
     """A route's entry in the OpenAPI page, as arguments of its decorator."""
-    statuses = {401, 413, 415, 500}.union(*(dialect.statuses.values() for dialect in dialects))
+    statuses = {401, 404, 413, 415, 500}.union(*(dialect.statuses.values() for dialect in dialects))
     errors = reduce(operator.or_, (dialect.error_type for dialect in dialects))
-    responses: dict[int, dict[str, Any]] = {status: {"model": errors} for status in sorted(statuses | {404})}
-    if streams:
-        responses[200] = {"content": {"text/event-stream": {"schema": {"type": "string"}}}}
+    responses: dict[int, dict[str, Any]] = {status: {"model": errors} for status in sorted(statuses)}
+    if event:
+        data: dict[str, Any] = {
+            "type": "string",
+            "contentMediaType": "application/json",
+            "contentSchema": _schema(event | errors),
+        }
+        schema = {"type": "object", "required": ["data"], "$defs": data["contentSchema"].pop("$defs")}
+        schema["properties"] = {"data": {"anyOf": [data, {"const": "[DONE]"}]}}
+        responses[200] = {"content": {"text/event-stream": {"schema": schema}}}
     entry = {"response_model": result, "responses": responses}
     if body:
-        schema = TypeAdapter(body).json_schema(ref_template="#/components/schemas/{model}")
+        schema = _schema(body)
         entry["openapi_extra"] = {
             "requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}
         }

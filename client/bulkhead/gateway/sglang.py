@@ -4,13 +4,25 @@ import contextlib
 import secrets
 from collections.abc import AsyncGenerator, Sequence
 from importlib import metadata
-from typing import Annotated, Any, NamedTuple, NotRequired
+from typing import Any, NamedTuple, NotRequired
 
 from fastapi import APIRouter, Response
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from bulkhead.gateway.dialect import Body, Current, Dialect, EventStream, Exchange, Ids, Texts, answer, documented
+from bulkhead.gateway.dialect import (
+    Batch,
+    Body,
+    Current,
+    Dialect,
+    EventStream,
+    Exchange,
+    Ids,
+    Texts,
+    answer,
+    documented,
+    is_batch,
+)
 from bulkhead.gateway.upstream import Ask
 from bulkhead.wire import Generation, Prompt
 from llm_python.contract.errors import InvalidRequestError
@@ -49,13 +61,13 @@ class SglangSampling(Body):
 class SglangRequest(Body):
     """In a batch, each list has an entry for each prompt."""
 
-    text: str | Texts | None = None
-    input_ids: Ids | Annotated[list[Ids], Field(fail_fast=True)] | None = None
-    image_data: str | list[str | Texts | None] | None = None
-    sampling_params: SglangSampling | Annotated[list[SglangSampling], Field(fail_fast=True)] = SglangSampling()
-    rid: str | Texts | None = None
+    text: str | Batch[str] | None = None
+    input_ids: Ids | Batch[Ids] | None = None
+    image_data: str | Batch[str | Texts | None] | None = None
+    sampling_params: SglangSampling | Batch[SglangSampling] = SglangSampling()
+    rid: str | Batch[str] | None = None
     stream: bool = False
-    return_logprob: bool | list[bool] = False
+    return_logprob: bool | Batch[bool] = False
     logprob_start_len: Integer | Ids = -1
     top_logprobs_num: Integer | Ids = 0
     return_text_in_logprobs: bool = False
@@ -220,9 +232,11 @@ async def _events(
             yield [event]
 
 
-def _data_url(image: str) -> str:
+def _data_urls(given: str | Sequence[Any] | None) -> list[str]:
     """The frontend sends bare base64."""
-    return image if ":" in image[:16] else f"data:;base64,{image}"
+    if isinstance(given, str):
+        return [given if ":" in given[:16] else f"data:;base64,{given}"]
+    return [url for entry in given or () for url in _data_urls(entry)]
 
 
 def _rows(request: SglangRequest, request_id: str) -> tuple[list[_Row], bool]:
@@ -230,7 +244,7 @@ def _rows(request: SglangRequest, request_id: str) -> tuple[list[_Row], bool]:
     given: Any = request.input_ids if request.text is None else request.text
     if given is None or (request.text is not None and request.input_ids is not None):
         raise InvalidRequestError("give either text or input_ids")
-    batched = isinstance(given, list) and bool(given) and not isinstance(given[0], int)
+    batched = is_batch(given)
     prompts: Sequence[Prompt] = given if batched else [given]
 
     def each(name: str) -> list[Any]:
@@ -248,7 +262,7 @@ def _rows(request: SglangRequest, request_id: str) -> tuple[list[_Row], bool]:
             raise InvalidRequestError(f"logprob_start_len is {start}: it should be at least -1")
         options = sampling.options(SGLANG.names) | {
             "default_max_tokens": 128,
-            "image": [_data_url(each) for each in ([image] if isinstance(image, str) else image or ())],
+            "image": _data_urls(image),
             "return_log_probs": scored,
             "prompt_logprobs": scored and start >= 0,
             "top_logprobs": top if scored else 0,

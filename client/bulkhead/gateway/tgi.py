@@ -89,6 +89,14 @@ class TgiAnswer(TypedDict):
     details: NotRequired[TgiSequence]
 
 
+class TgiEvent(TypedDict):
+    index: int
+    token: TgiToken
+    top_tokens: NotRequired[list[TgiToken]]
+    generated_text: str | None
+    details: dict[str, str | int | None] | None
+
+
 class TgiSpan(TypedDict):
     id: int
     text: str
@@ -114,14 +122,14 @@ _FINISH_REASONS = {"length": "length", "eos": "eos_token", "stop": "stop_sequenc
 router = APIRouter(tags=["TGI"])
 
 
-@router.post("/", **documented(list[TgiAnswer], TGI, body=TgiRequest, streams=True))
+@router.post("/", **documented(list[TgiAnswer], TGI, body=TgiRequest, event=TgiEvent))
 async def generate_or_stream(exchange: Current) -> Response:
     """A stream if `stream` is set, or else a list of one answer."""
     request = parse(TgiRequest, exchange.json())
     return await respond(exchange, request, listed=True)
 
 
-@router.post("/generate_stream", **documented(None, TGI, body=TgiRequest, streams=True))
+@router.post("/generate_stream", **documented(None, TGI, body=TgiRequest, event=TgiEvent))
 async def generate_stream(exchange: Current) -> Response:
     """One event for each token."""
     return EventStream(exchange, _events(exchange, parse(TgiRequest, exchange.json())))
@@ -199,11 +207,11 @@ async def _events(exchange: Exchange, request: TgiRequest) -> AsyncGenerator[lis
     async with contextlib.aclosing(exchange.upstream.stream([await _ask(exchange, request, log_probs=True)])) as parts:
         async for _, part in parts:
             pieces.append(part.text)
-            events: list[dict[str, Any]] = [
-                {"index": index, "token": _token(token), "generated_text": None, "details": None}
-                | ({"top_tokens": list(map(_token, token.top))} if token.top else {})
-                for index, token in enumerate(part.tokens, part.num_output_tokens - len(part.tokens) + 1)
-            ]
+            events = []
+            for index, token in enumerate(part.tokens, part.num_output_tokens - len(part.tokens) + 1):
+                events.append(TgiEvent(index=index, token=_token(token), generated_text=None, details=None))
+                if token.top:
+                    events[-1]["top_tokens"] = list(map(_token, token.top))
             if part.finish_reason:
                 events[-1]["generated_text"] = _text(request, "".join(pieces), part)
             if part.finish_reason and parameters.details:

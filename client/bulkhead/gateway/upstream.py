@@ -10,8 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from bulkhead.async_client import AsyncClient
 from bulkhead.wire import Generation, Prompt
-from llm_python.contract.errors import InvalidRequestError, UnavailableError
-from llm_python.contract.limits import MAX_ROWS
+from llm_python.contract.errors import UnavailableError
 from llm_python.contract.results import Health, Info
 
 Item = TypeVar("Item")
@@ -67,8 +66,6 @@ class Upstream:
         return self._run(asks, stream=True)
 
     async def _run(self, asks: Sequence[Ask], stream: bool) -> AsyncGenerator[tuple[int, Generation], None]:
-        if not 1 <= len(asks) <= MAX_ROWS:
-            raise InvalidRequestError(f"the request has {len(asks)} prompts: it should have 1 to {MAX_ROWS}")
         await self.info()
         sources = []
         for prompt, given in asks:

@@ -53,7 +53,18 @@ class ChatCompletion(Envelope):
     choices: list[ChatChoice]
 
 
-@router.post("/v1/chat/completions", **documented(ChatCompletion, OPENAI, body=ChatRequest, streams=True))
+class ChatChange(TypedDict):
+    index: int
+    delta: dict[str, str | list[dict[str, Any]]]
+    logprobs: dict[str, list[ChatScore]] | None
+    finish_reason: str | None
+
+
+class ChatChunk(Envelope):
+    choices: list[ChatChange]
+
+
+@router.post("/v1/chat/completions", **documented(ChatCompletion, OPENAI, body=ChatRequest, event=ChatChunk))
 async def chat(exchange: Current) -> Response:
     request = parse(ChatRequest, exchange.json())
     info = await protocol.find_model(exchange, request.model)

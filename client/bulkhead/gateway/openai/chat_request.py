@@ -13,7 +13,7 @@ from bulkhead.gateway.openai.turn import END_THINK, Calling, Turn, thinking_afte
 from bulkhead.gateway.tgi import TgiGrammar
 from bulkhead.gateway.upstream import ROOM_LEFT, Ask
 from llm_python.contract.errors import InvalidRequestError, quote
-from llm_python.contract.limits import MAX_TOOLS
+from llm_python.contract.limits import MAX_MESSAGES, MAX_TOOLS
 from llm_python.contract.options import Integer, parse_options
 from llm_python.contract.results import Info
 
@@ -92,7 +92,7 @@ class ResponseFormat(Body):
 
 
 class ChatRequest(SamplingRequest):
-    messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     max_completion_tokens: Integer | None = None
     logprobs: bool = False
     top_logprobs: Integer | None = None

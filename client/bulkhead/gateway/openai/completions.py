@@ -3,13 +3,22 @@
 import contextlib
 import itertools
 from collections.abc import AsyncGenerator
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from fastapi import APIRouter, Response
-from pydantic import Field
 from typing_extensions import TypedDict
 
-from bulkhead.gateway.dialect import Current, EventStream, Exchange, Ids, Texts, answer, documented, parse
+from bulkhead.gateway.dialect import (
+    Batch,
+    Current,
+    EventStream,
+    Exchange,
+    Ids,
+    answer,
+    documented,
+    is_batch,
+    parse,
+)
 from bulkhead.gateway.openai import protocol
 from bulkhead.gateway.openai.protocol import OPENAI, Chunks, Envelope, SamplingRequest
 from bulkhead.gateway.upstream import Ask, best
@@ -22,7 +31,7 @@ router = APIRouter(tags=["OpenAI"])
 
 
 class CompletionRequest(SamplingRequest):
-    prompt: str | Texts | Ids | Annotated[list[Ids], Field(fail_fast=True)]
+    prompt: str | Batch[str] | Ids | Batch[Ids]
     echo: bool = False
     logprobs: Integer | None = None
     best_of: Integer | None = None
@@ -78,7 +87,7 @@ def _alternatives(token: TokenDetail) -> dict[str, float | None] | None:
     return None if token.log_prob is None else found
 
 
-@router.post("/v1/completions", **documented(Completion, OPENAI, body=CompletionRequest, streams=True))
+@router.post("/v1/completions", **documented(Completion, OPENAI, body=CompletionRequest, event=Completion))
 async def complete(exchange: Current) -> Response:
     request = parse(CompletionRequest, exchange.json())
     head = protocol.envelope(
@@ -111,7 +120,7 @@ def _asks(request: CompletionRequest) -> list[Ask]:
         "prompt_logprobs": scored and request.echo,
     }
     given: Any = request.prompt
-    batched = isinstance(given, list) and not (given and isinstance(given[0], int))
+    batched = is_batch(given)
     return [Ask(prompt, options) for prompt in (given if batched else [given])]
 
 
