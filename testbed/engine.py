@@ -47,7 +47,10 @@ class LocalEngine:
         with torch.inference_mode():
             while self.loop.busy:
                 updates += self.loop.step()
-        self.totals.preemptions += self.loop.scheduler.load().preemptions
+        load = self.loop.scheduler.load()
+        self.totals.preemptions += load.preemptions
+        self.totals.draft_tokens += load.drafted
+        self.totals.accepted_draft_tokens += load.accepted
         self.totals.prefix_cache_hit_tokens += sum(update.cached_tokens or 0 for update in updates)
         return _by_sequence(updates, range(len(jobs)))
 

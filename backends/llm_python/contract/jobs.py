@@ -59,7 +59,7 @@ class Token(Struct, frozen=True, array_like=True, gc=False):
 
 
 class Update(Struct, array_like=True):
-    """What a sequence has gained. `cached_tokens` and `prompt` come with its first token."""
+    """What a sequence has gained. The last three come with its first token."""
 
     sequence: int
     tokens: list[Token] = []
@@ -67,3 +67,4 @@ class Update(Struct, array_like=True):
     error: str | None = None  # as `BulkheadError.wire` writes it
     cached_tokens: int | None = None
     prompt: list[Token] = []
+    prefill_seconds: float = 0

@@ -4,6 +4,7 @@ Each step spends a budget of tokens on closing the gap between each sequence's k
 sequence first. Decoding, chunked prefill, prefix hits and resuming after preemption or a crash all follow from it.
 """
 
+import time
 from array import array
 from collections import OrderedDict
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from llm_python.contract.errors import GenerationError
 from llm_python.contract.jobs import Job, Token, Update
 from llm_python.contract.messages import Load, Plan
 from llm_python.engine.blocks import BlockPool, next_digest
+from llm_python.engine.drafts import Drafter
 from llm_python.engine.sequence import Sequence
 
 _NO_TOKEN = GenerationError(
@@ -21,20 +23,24 @@ _NO_TOKEN = GenerationError(
 
 class Step(NamedTuple):
     plan: Plan
-    sampled: list[Sequence]  # the owner of each of the plan's sampled rows
+    sampled: list[Sequence]  # those that draw a token, in the order of the plan's sampled rows
     scored: list[tuple[Sequence, int]]  # the owner of each scored row, and the prompt token that follows it
     owners: list[Sequence]  # of each of the plan's runs of rows
+    drafts: dict[int, list[int]]  # by sequence number. Each adds a sampled row, after its sequence's own
 
 
 class Scheduler:
-    def __init__(self, blocks: int, block_size: int, step_tokens: int, prefix_caching: bool) -> None:
+    def __init__(
+        self, blocks: int, block_size: int, step_tokens: int, prefix_caching: bool, drafter: Drafter | None = None
+    ) -> None:
+        self._drafter = drafter or Drafter(0, 0, 0)
         self.pool = BlockPool(blocks)
         self.block_size = block_size
         self.step_tokens = step_tokens
         self.prefix_caching = prefix_caching
         self.running: dict[int, Sequence] = {}
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
-        self._preemptions = 0
+        self._preemptions = self._drafted = self._accepted = 0
 
     def submit(self, number: int, job: Job) -> None:
         self.waiting[number] = Sequence(number, job)
@@ -47,7 +53,7 @@ class Scheduler:
             sequence.closed = True
 
     def schedule(self) -> Step | None:
-        step = Step(Plan([], [], [], [], [], []), [], [], [])
+        step = Step(Plan([], [], [], [], [], []), [], [], [], self._drafts())
         preemptions = self._preemptions
         for sequence in list(self.running.values()):
             at_end = sequence.generated + sequence.sampling >= sequence.job.max_tokens
@@ -68,18 +74,40 @@ class Scheduler:
         if token.id < 0:
             return self._fail(sequence)
         sequence.tokens.append(token.id)
+        self._drafter.learn(sequence, token.id)
         self._publish(sequence)
         update = Update(sequence.number, [token], sequence.finish_reason())
         if not sequence.answered:
             update.cached_tokens, update.prompt = sequence.cached_tokens, sequence.prompt_scores
+            update.prefill_seconds = time.monotonic() - sequence.admitted_at
             sequence.answered, sequence.prompt_scores = True, []
         if update.finish:
             self.close(sequence.number)
         return update
 
+    def accept(self, sequence: Sequence) -> None:
+        """The token just recorded was its draft, so its row has been computed already, and the next can be drawn."""
+        sequence.computed += 1
+        sequence.sampling += 1
+        self._accepted += 1
+
+    def expects_drafts(self) -> bool:
+        """Whether the tokens on their way are worth waiting for, since only what follows them can be drafted."""
+        return not self.waiting and sum(map(len, self._drafter.propose(self.running.values()).values())) > 2
+
     def load(self) -> Load:
-        preemptions, self._preemptions = self._preemptions, 0
-        return Load(len(self.running), self.pool.used, preemptions)
+        load = Load(len(self.running), self.pool.used, self._preemptions, self._drafted, self._accepted)
+        self._preemptions = self._drafted = self._accepted = 0
+        return load
+
+    def _drafts(self) -> dict[int, list[int]]:
+        """Only a step of nothing but decodes has time to spare. Drafts take free blocks, and never preempt."""
+        running = self.running.values()
+        if self.waiting or any(s.sampling or s.known - s.computed > 1 for s in running):
+            return {}
+        drafts = self._drafter.propose(running)
+        needed = len(running) + sum(-(-len(tokens) // self.block_size) for tokens in drafts.values())
+        return drafts if needed <= self.pool.free else {}
 
     def _admit(self, sequence: Sequence) -> bool:
         """Gives it blocks for all its known tokens, so that a prefill never has to preempt."""
@@ -95,6 +123,7 @@ class Scheduler:
         sequence.blocks, sequence.published = array("i", blocks), len(cached)
         sequence.computed, sequence.borrowed = len(cached) * self.block_size, bool(cached)
         if sequence.cached_tokens is None:
+            sequence.admitted_at = time.monotonic()
             sequence.cached_tokens = min(sequence.computed, len(sequence.job.prompt))
         self.running[sequence.number] = self.waiting.pop(sequence.number)
         return True
@@ -122,9 +151,16 @@ class Scheduler:
         plan.tokens.extend(sequence.tokens[first:end])
         if end > len(sequence.tokens):
             plan.tokens.append(~sequence.draw)
+        drafts = step.drafts.get(sequence.number, ())
+        if drafts:
+            plan.tokens.extend(drafts)
+            missing = -(-(end + len(drafts)) // self.block_size) - len(sequence.blocks)
+            sequence.blocks.extend(self.pool.acquire((), missing) or ())
+            sequence.borrowed = True
+            self._drafted += len(drafts)
         step.owners.append(sequence)
         plan.positions.append(first)
-        plan.counts.append(end - first)
+        plan.counts.append(len(plan.tokens) - row)
         plan.block_tables.append(sequence.blocks.tobytes())
         if sequence.job.score_prompt:
             for position in range(sequence.scored, min(end, sequence.unscored.stop)):
@@ -133,7 +169,7 @@ class Scheduler:
                 sequence.scored += 1
         if end == sequence.known:
             sequence.sampling, sequence.draw = sequence.sampling + 1, len(step.sampled)
-            plan.sampled_rows.append(len(plan.tokens) - 1)
+            plan.sampled_rows.extend(range(len(plan.tokens) - 1 - len(drafts), len(plan.tokens)))
             step.sampled.append(sequence)
         sequence.computed = end
         self._publish(sequence)
@@ -157,7 +193,7 @@ class Scheduler:
         return digests
 
     def _fail(self, sequence: Sequence) -> Update | None:
-        """Nothing that it wrote or read is reused. If the NaN may have come from the cache, it tries again without."""
+        """Nothing that it wrote or read is reused. If the NaN may be from the cache or a draft, it tries without."""
         for block in [*sequence.blocks, *self.pool.find(sequence.digests)]:
             self.pool.forget(block)
         self.close(sequence.number)

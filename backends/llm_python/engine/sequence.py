@@ -20,7 +20,11 @@ class Sequence:
         self.prompt_scores: list[Token] = []
         self.cached_tokens: int | None = None
         self.trusts_cache = True
-        self.borrowed = False  # whether some of its blocks were filled by others
+        self.borrowed = False  # whether it has read blocks that others filled, or stood beside drafts
+        self.spelling = ""  # this and the next two are the drafter's
+        self.guess: list[int] = []
+        self.matched = 0
+        self.admitted_at = 0.0
         self.answered = False
         self.closed = False
 

@@ -3,15 +3,22 @@
 The device is never left waiting for the host. A step is planned and launched while the one before is still running,
 with its unknown tokens filled in on the device; only then are that one's tokens read. Sampling comes after that, so
 penalties and bans always see every earlier token. On a CPU each step is over when it has been launched.
+
+A step with drafts is the exception: it waits. Its rows are sampled one after another, each as in a step of its own, for
+as long as the drafts prove right. So no penalty or grammar ever has to be rolled back.
 """
 
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+from torch import Tensor
+
 from bulkhead_kernels.ops import BLOCK_SIZE
 from llm_python.contract.jobs import Job, Update
 from llm_python.contract.messages import Plan
+from llm_python.engine.drafts import Drafter
 from llm_python.engine.scheduler import Scheduler, Step
 from llm_python.models.architecture import read_architecture
 from llm_python.worker.constraints import Constraints
@@ -19,6 +26,8 @@ from llm_python.worker.gallery import Gallery
 from llm_python.worker.runner import Runner
 from llm_python.worker.sampler import Drawn, Sampler
 from llm_python.worker.steering import Steering
+
+_CHEAP_ROWS = {"cpu": 6, "cuda": 16}
 
 
 class _InFlight(NamedTuple):
@@ -30,7 +39,8 @@ class _InFlight(NamedTuple):
 class StepLoop:
     def __init__(self, runner: Runner, tell_ranks: Callable[[Plan], None]) -> None:
         setup = runner.setup
-        self.scheduler = Scheduler(runner.blocks, BLOCK_SIZE, setup.step_tokens, setup.prefix_caching)
+        drafter = Drafter(setup.speculate, _CHEAP_ROWS[setup.device], min(setup.step_tokens, setup.sequences))
+        self.scheduler = Scheduler(runner.blocks, BLOCK_SIZE, setup.step_tokens, setup.prefix_caching, drafter)
         self._runner, self._tell_ranks = runner, tell_ranks
         self.constraints = Constraints(self.scheduler, Path(setup.record))
         self.gallery = Gallery(runner.vision, self.scheduler, self.constraints.submit) if runner.vision else None
@@ -61,6 +71,8 @@ class StepLoop:
         return self.gallery.settle(updates) if self.gallery else updates
 
     def _advance(self) -> list[Update]:
+        if self._in_flight and self.scheduler.expects_drafts():
+            return self._record()
         step = self.scheduler.schedule()
         if step is None:
             return self._record()
@@ -78,10 +90,30 @@ class StepLoop:
         updates = self._record()
         drawn = None
         if sampled_logits is not None:
+            if step.drafts:
+                return updates + self._verify(step, sampled_logits)
             drawn = self._sampler.sample(sampled_logits, step.sampled)
             self._runner.drawn[: len(drawn.ids)] = drawn.ids
         self._in_flight = _InFlight(step, scores, drawn)
         return updates + self._record() if drawn and drawn.arrived() else updates
+
+    def _verify(self, step: Step, logits: Tensor) -> list[Update]:
+        updates, turns, row = [], [], 0
+        for sequence in step.sampled:
+            drafts = step.drafts.get(sequence.number, [])
+            turns.append((sequence, row, drafts))
+            row += 1 + len(drafts)
+        while turns:
+            rows = torch.stack([logits[row] for _, row, _ in turns])
+            tokens = self._sampler.sample(rows, [sequence for sequence, _, _ in turns]).wait()
+            following = []
+            for (sequence, row, drafts), token in zip(turns, tokens, strict=True):
+                updates.append(self.scheduler.record(sequence, token))
+                if drafts[:1] == [token.id] and not sequence.closed:
+                    self.scheduler.accept(sequence)
+                    following.append((sequence, row + 1, drafts[1:]))
+            turns = following
+        return list(filter(None, updates))
 
     def _record(self) -> list[Update]:
         if self._in_flight is None:

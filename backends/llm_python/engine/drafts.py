@@ -1,0 +1,57 @@
+"""Guesses a sequence's next tokens from where its last few stood before, in the prompt or the output.
+
+A draft is only ever checked against what is sampled, so it changes no answer. It is worth a row of the step when the
+chance that it is right outweighs that row's cost. The chances are learnt from every guess, drafted or not.
+"""
+
+from collections.abc import Collection
+
+from llm_python.engine.sequence import Sequence
+
+_MATCH_LENGTHS = (12, 6, 3, 2, 1)
+_LONGEST_MATCH = 16
+_MEMORY = 50  # guesses
+
+
+class Drafter:
+    def __init__(self, longest: int, cheap_rows: int, most_rows: int) -> None:
+        """Up to `cheap_rows`, a step waits for its weights, and one more row costs little."""
+        self._longest, self._cheap_rows, self._most_rows = longest, cheap_rows, most_rows
+        lengths = range(_LONGEST_MATCH + 1)
+        self._chances = {greedy: [n / (n + (1 if greedy else 4)) for n in lengths] for greedy in (False, True)}
+
+    def propose(self, sequences: Collection[Sequence]) -> dict[int, list[int]]:
+        """Drafts by sequence number, for a step in which all of these decode."""
+        if not self._longest or len(sequences) >= self._cheap_rows:
+            return {}
+        bids = sorted((bid for sequence in sequences for bid in self._bids(sequence)), key=lambda bid: -bid[0])
+        drafts: dict[int, list[int]] = {}
+        for rows, (chance, number, token) in enumerate(bids, len(sequences)):
+            cost = (0.4 if rows < self._cheap_rows else 1.2) / self._cheap_rows  # as a share of a plain step
+            if chance < cost * len(sequences) or rows >= self._most_rows:
+                break
+            drafts.setdefault(number, []).append(token)
+        return drafts
+
+    def learn(self, sequence: Sequence, token: int) -> None:
+        if sequence.guess:
+            right, chances = sequence.guess[0] == token, self._chances[not sequence.job.sampling.temperature]
+            chances[sequence.matched] += (right - chances[sequence.matched]) / _MEMORY
+            sequence.guess, sequence.matched = sequence.guess[1:] * right, min(sequence.matched + 1, _LONGEST_MATCH)
+
+    def _bids(self, sequence: Sequence) -> list[tuple[float, int, int]]:
+        """Each guessed token, after the chance that it and all before it are right."""
+        if not sequence.trusts_cache:
+            return []
+        # With a character for each token, the string search does the work.
+        text = sequence.spelling = sequence.spelling + "".join(map(chr, sequence.tokens[len(sequence.spelling) :]))
+        found = ((text.rfind(text[-n:], 0, -1), n) for n in _MATCH_LENGTHS if n < len(text))
+        start, length = next(((start, n) for start, n in found if start >= 0), (-1, 0))
+        room = min(self._longest, sequence.job.max_tokens - sequence.generated - 1)
+        following = sequence.tokens[start + length : start + length + room] if length else []
+        sequence.guess, sequence.matched = (following * room)[:room], length  # a match that is near repeats
+        bids, chance, chances = [], 1.0, self._chances[not sequence.job.sampling.temperature]
+        for offset, token in enumerate(sequence.guess):
+            chance *= chances[min(length + offset, _LONGEST_MATCH)]
+            bids.append((chance, sequence.number, token))
+        return bids
