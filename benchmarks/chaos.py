@@ -11,7 +11,7 @@ from threading import Event
 
 import psutil
 
-from benchmarks.workloads import passage
+from bulkhead.bench.workloads import passage
 from testbed.server import Server, is_running, wait_until
 from testbed.streams import Answer, Background, seeded
 

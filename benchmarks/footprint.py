@@ -5,7 +5,7 @@ import re
 import time
 from pathlib import Path
 
-from benchmarks.workloads import passage
+from bulkhead.bench.workloads import passage
 from llm_python.contract.resolver import resolve_model
 from llm_python.contract.settings import Settings
 from llm_python.models.architecture import read_architecture

@@ -3,7 +3,7 @@
 import argparse
 import random
 
-from benchmarks.workloads import passage
+from bulkhead.bench.workloads import passage
 from testbed.perf_analyzer import run_perf_analyzer
 from testbed.server import Server
 

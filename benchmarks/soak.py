@@ -62,10 +62,10 @@ def _wave(stub: Any, chance: random.Random) -> None:
 def _size(server: Server) -> str:
     server.wait_idle()
     processes = server.processes()
-    memory = sum(process.memory_full_info().uss for process in processes)
+    memory = [round(process.memory_full_info().uss / 1e6) for process in processes]
     regions = sum(path.stat().st_size for path in server.shared_memory() if path.exists())
     descriptors = sum(process.num_fds() for process in processes)
-    return f"{memory / 1e6:.0f} MB private, {descriptors} descriptors, {regions / 1e6:.0f} MB of /dev/shm"
+    return f"{sum(memory)} MB private {memory}, {descriptors} descriptors, {regions / 1e6:.0f} MB of /dev/shm"
 
 
 def main() -> None:

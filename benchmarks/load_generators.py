@@ -1,0 +1,57 @@
+"""`bulkhead bench` beside NVIDIA's AIPerf: the same prompts, against one server whose prefix cache is off."""
+
+import json
+import random
+import statistics
+import subprocess
+import tempfile
+from pathlib import Path
+
+from bulkhead.bench.workloads import passage
+from llm_python.contract.settings import Settings
+from testbed.server import BULKHEAD, Server
+from testbed.tools import environment
+
+_STREAMS, _REQUESTS, _TOKENS, _RUNS = 4, 24, 64, 3
+_FIGURES = ("output tokens a second", "mean ms to the first token", "mean ms between tokens")
+
+
+def _ours(url: str, prompts: list[str], folder: Path) -> list[float]:
+    rows = ({"prompt": prompt, "max_tokens": _TOKENS, "ignore_eos": True} for prompt in prompts)
+    (folder / "ours.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    flags = [f"--workload={folder}/ours.jsonl", f"--concurrency={_STREAMS}", f"--requests={_REQUESTS}"]
+    subprocess.run([*BULKHEAD, "bench", f"--url={url}", f"--output={folder}", *flags], check=True, capture_output=True)
+    (level,) = json.loads((folder / "results.json").read_bytes())["levels"]
+    return [
+        level["output_tokens_per_second"],
+        level["time_to_first_token"]["mean"],
+        level["time_between_tokens"]["mean"],
+    ]
+
+
+def _theirs(url: str, prompts: list[str], folder: Path) -> list[float]:
+    (folder / "theirs.jsonl").write_text("\n".join(json.dumps({"text": prompt}) for prompt in prompts))
+    aiperf = environment("aiperf", ["aiperf==0.13.*"]) / "bin/aiperf"
+    flags = [
+        *(f"--model={Settings().model_id}", f"--url={url}", "--endpoint-type=completions", "--streaming"),
+        *(f"--input-file={folder}/theirs.jsonl", "--custom-dataset-type=single_turn", "--use-server-token-count"),
+        *(f"--concurrency={_STREAMS}", f"--request-count={_REQUESTS}", "--workers-max=1", "--record-processors=1"),
+        *(f"--extra-inputs=max_tokens:{_TOKENS}", "--extra-inputs=ignore_eos:true", f"--artifact-dir={folder}"),
+        *("--ui-type=none", "--no-gpu-telemetry", "--no-server-metrics"),
+    ]
+    subprocess.run([aiperf, "profile", *flags], check=True, stdout=subprocess.DEVNULL)
+    found = json.loads((folder / "profile_export_aiperf.json").read_bytes())
+    return [found[name]["avg"] for name in ("output_token_throughput", "time_to_first_token", "inter_token_latency")]
+
+
+def main() -> None:
+    prompts = [passage(130, random.Random(seed)) for seed in range(_REQUESTS)]
+    with Server("--no-prefix-caching") as server, tempfile.TemporaryDirectory() as folder:
+        runs = [[tool(server.gateway, prompts, Path(folder)) for tool in (_ours, _theirs)] for _ in range(_RUNS)]
+    for number, name in enumerate(_FIGURES):
+        ours, theirs = (statistics.median(run[tool][number] for run in runs) for tool in (0, 1))
+        print(f"{name:30}bench {ours:7.1f}   AIPerf {theirs:7.1f}   ratio {ours / theirs:.3f}")
+
+
+if __name__ == "__main__":
+    main()

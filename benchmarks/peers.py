@@ -1,0 +1,130 @@
+"""Bulkhead beside llama.cpp and OpenVINO GenAI: each workload in turn on each of them, several times, in one run."""
+
+import argparse
+import asyncio
+import contextlib
+import dataclasses
+import random
+import statistics
+from collections import defaultdict
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
+
+from matplotlib.figure import Figure
+
+from benchmarks.contenders import Contender, llama_cpp, openvino, over_grpc, over_http, rate
+from bulkhead.bench.workloads import WORKLOADS
+from testbed.server import Server
+
+_SLOTS = ("-np", "32", "-c", "65536")
+_LLAMA_SETTINGS = {
+    (*_SLOTS, "-fa", "on"): ("single", "batch", "long", "shared"),
+    (*_SLOTS, "-fa", "off"): ("single", "batch"),
+    ("-np", "1", "-c", "4096"): ("single", "shared"),  # one slot keeps the common prefix
+    ("-np", "1", "-c", "4096", "--spec-type", "ngram-simple"): ("single", "edit"),
+}
+_OURS = ("Bulkhead, gRPC", "Bulkhead", "Bulkhead int8")
+Medians = dict[str, dict[str, float]]
+
+
+class Entry(NamedTuple):
+    name: str  # of its row, which shows the best of its settings
+    run: Contender
+    workloads: Collection[str] = tuple(WORKLOADS)
+
+
+async def _enter(arguments: argparse.Namespace, flags: list[str], held: contextlib.AsyncExitStack) -> list[Entry]:
+    start = held.enter_async_context
+    plain, int8 = (held.enter_context(Server(*flags, *more)) for more in ((), ("--quantize=int8",)))
+    entries = [
+        Entry(_OURS[0], await start(over_grpc(plain.url)), ("single", "batch")),
+        Entry(_OURS[1], await start(over_http(plain.gateway))),
+        Entry(_OURS[2], await start(over_http(int8.gateway))),
+    ]
+    for name, model in (("llama.cpp f16", arguments.gguf), ("llama.cpp q8_0", arguments.gguf_8)):
+        for settings, workloads in _LLAMA_SETTINGS.items() if model else ():
+            entries.append(Entry(name, await start(llama_cpp(arguments.llama_server, model, settings)), workloads))
+    for name, model in (("OpenVINO fp16", arguments.openvino), ("OpenVINO int8", arguments.openvino_8)):
+        for mode, suited in (((), tuple(WORKLOADS)), (("lookup",), ("edit",))) if model else ():
+            entries.append(Entry(name, await start(openvino(arguments.openvino_python, model, mode)), suited))
+    return entries
+
+
+async def _measure(arguments: argparse.Namespace, flags: list[str]) -> Medians:
+    medians: Medians = defaultdict(dict)
+    async with contextlib.AsyncExitStack() as held:
+        entries, chance = await _enter(arguments, flags, held), random.Random(0)
+        for entry in entries:
+            await rate(entry.run, WORKLOADS["edit"].bodies(1, chance))
+        for name in arguments.workloads:
+            workload = dataclasses.replace(WORKLOADS[name], streams=arguments.streams or WORKLOADS[name].streams)
+            rates = {entry: list[float]() for entry in entries if name in entry.workloads}
+            for _ in range(arguments.runs + 2 * (workload.streams == 1)):
+                bodies = workload.bodies(workload.streams, chance)
+                for entry, values in rates.items():
+                    # The two ways into one Bulkhead must not find each other's prompts in its cache.
+                    values.append(
+                        await rate(
+                            entry.run, [b | {"prompt": f"{entry.name == _OURS[0]:d}{b['prompt']}"} for b in bodies]
+                        )
+                    )
+            for entry, values in rates.items():
+                print(f"{name:8}{entry.name:16}", *(f"{value:7.1f}" for value in values), flush=True)
+                medians[entry.name][name] = max(medians[entry.name].get(name, 0), statistics.median(values))
+    return medians
+
+
+def _table(medians: Medians, workloads: list[str]) -> str:
+    rows = [["Tokens a second", *workloads], ["---"] * (len(workloads) + 1)]
+    rows += [[name, *(f"{found[w]:.1f}" if w in found else "" for w in workloads)] for name, found in medians.items()]
+    peers = [name for name in medians if name not in _OURS]
+    for title, ours, rivals in (
+        ("gRPC over llama.cpp f16", _OURS[0], [name for name in peers if name == "llama.cpp f16"]),
+        ("16 bits over the best 16-bit peer", _OURS[1], [name for name in peers if name.endswith("16")]),
+        ("int8 over the best peer", _OURS[2], peers),
+    ):
+        ratios = {w: found / max(medians[rival][w] for rival in rivals) for w, found in medians[ours].items() if rivals}
+        if ratios:
+            label = f"**{title}** (geometric mean {statistics.geometric_mean(ratios.values()):.2f})"
+            rows.append([label, *(f"**{ratios[w]:.2f}**" if w in ratios else "" for w in workloads)])
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def _plot(medians: Medians, workloads: list[str], path: Path) -> None:
+    figure, names = Figure(figsize=(12, 3), layout="constrained"), [name for name in medians if name != _OURS[0]]
+    for axes, workload in zip(
+        figure.subplots(1, len(workloads), sharey=True, squeeze=False)[0], workloads, strict=True
+    ):
+        colours = ["tab:blue" if name in _OURS else "tab:gray" for name in names]
+        axes.bar_label(
+            axes.barh(names, [medians[name][workload] for name in names], color=colours), fmt="%.0f", padding=2
+        )
+        axes.set(title=workload, xlabel="tokens a second", ylim=(len(names) - 0.5, -0.5))
+        axes.margins(x=0.25)
+    figure.savefig(path, dpi=100)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog="Other flags go to `bulkhead serve`.", allow_abbrev=False
+    )
+    parser.add_argument("--llama-server", type=Path, help="a natively built llama-server")
+    parser.add_argument("--gguf", type=Path, help="the model at f16")
+    parser.add_argument("--gguf-8", type=Path, help="the model at q8_0")
+    parser.add_argument("--openvino-python", type=Path, help="a Python that has openvino-genai")
+    parser.add_argument("--openvino", type=Path, help="the model exported at fp16")
+    parser.add_argument("--openvino-8", type=Path, help="the model exported at int8")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--streams", type=int, help="in place of each workload's own number")
+    parser.add_argument("--runs", type=int, default=3, help="of each workload; two more of a lone stream")
+    parser.add_argument("--plot", type=Path, help="a PNG file to write")
+    arguments, flags = parser.parse_known_args()
+    medians = asyncio.run(_measure(arguments, flags))
+    print(_table(medians, arguments.workloads))
+    if arguments.plot:
+        _plot(medians, arguments.workloads, arguments.plot)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""`bulkhead bench`: a load test for any server that speaks OpenAI."""
