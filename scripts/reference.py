@@ -1,11 +1,13 @@
-"""Writes docs/reference.md from the declarations of options and settings. With --print, it only prints it."""
+"""Writes docs/reference.md and model_repository/ from the contract. With --print, it only prints the page."""
 
 import json
+import shutil
 import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from bulkhead.repository import repository_files, write_files
 from llm_python.contract import options, settings
 
 _BOUNDS = {"ge": "at least", "minimum": "at least", "gt": "above", "exclusiveMinimum": "above"}
@@ -83,4 +85,7 @@ if __name__ == "__main__":
     if "--print" in sys.argv:
         print(page(), end="")
     else:
-        (Path(__file__).parent.parent / "docs/reference.md").write_text(page())
+        root = Path(__file__).parent.parent
+        (root / "docs/reference.md").write_text(page())
+        shutil.rmtree(root / "model_repository")
+        write_files(root / "model_repository", repository_files(settings.Settings()))

@@ -38,7 +38,7 @@ def wait_until(condition: Callable[[], Value], seconds: float = 120) -> Value:
     return value
 
 
-def http(url: str, body: bytes | None = None) -> tuple[int, str]:
+def http(url: str | urllib.request.Request, body: bytes | None = None) -> tuple[int, str]:
     """The status and the text of a GET, or of a POST if there is a body. Status 0 means no connection."""
     try:
         with urllib.request.urlopen(url, body, timeout=120) as response:
@@ -65,7 +65,8 @@ class Server:
         ports = dict(zip(("http-port", "grpc-port", "metrics-port", "port"), free_ports(4), strict=True))
         self.url = f"127.0.0.1:{ports['grpc-port']}"
         self.http, self.gateway = (f"http://127.0.0.1:{ports[name]}" for name in ("http-port", "port"))
-        self._metrics = f"http://127.0.0.1:{ports['metrics-port']}/metrics"
+        self.metrics_address = f"127.0.0.1:{ports['metrics-port']}"
+        self._metrics = f"http://{self.metrics_address}/metrics"
         self._ready = f"{self.http}/v2/health/ready" if stock else f"{self.gateway}/health"
         self._folder = tempfile.TemporaryDirectory(prefix="bed-")
         self.tmp, self._log = Path(self._folder.name, "tmp"), Path(self._folder.name, "log")

@@ -17,7 +17,7 @@ from bulkhead.async_client import DEFAULT_CONCURRENCY, DEFAULT_URL, AsyncClient
 from bulkhead.client import Client
 from bulkhead.flags import with_flags
 from bulkhead.process import run_stock
-from bulkhead.repository import BACKEND_ENTRY_POINT, model_name, repository_files, write_files
+from bulkhead.repository import backend_entry_point, model_name, repository_files, write_files
 from bulkhead.screen import Screen, console
 from bulkhead.tritonserver import Tritonserver, check_shared_memory
 from bulkhead.wire import Prompt
@@ -68,7 +68,13 @@ def serve(
     """Start tritonserver and the HTTP gateway. Each flag is also a variable, such as BULKHEAD_MODEL_ID."""
     from bulkhead.launcher import Launcher  # FastAPI is slow to import, and few commands need it
 
-    asyncio.run(Launcher(_settings(tgi_launcher.translate(flags)), Screen(verbose)).run())
+    chosen = _settings(tgi_launcher.translate(flags))
+    screen = Screen(verbose, chosen.json_output)
+    try:
+        asyncio.run(Launcher(chosen, screen).run())
+    except BulkheadError as error:
+        screen.fail(str(error))
+        raise typer.Exit(1) from None
 
 
 @app.command()
@@ -104,12 +110,13 @@ def init(
     """Write a model repository and a backend directory for an existing Triton. Nothing is overwritten."""
     if name is not None and not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,99}", name, re.ASCII):
         raise SetupError(f"name is {quote(name)}: use up to 100 letters, digits, dots, dashes and underscores")
-    files = {f"model_repository/{path}": text for path, text in repository_files(_settings(flags), name).items()}
-    write_files(folder, files | {"backends/llm_python/model.py": BACKEND_ENTRY_POINT})
+    models = repository_files(_settings(flags), name, recorded=True)
+    files = {f"model_repository/{path}": text for path, text in models.items()}
+    write_files(folder, files | {"backends/llm_python/model.py": backend_entry_point(recorded=True)})
     console.print(
         f"Wrote the model {model_name('ensemble', name)}. Serve it with:\n"
         f"  bulkhead tritonserver --model-repository {folder / 'model_repository'}\n"
-        f"For your own Triton, install bulkhead in its Python and copy {folder / 'backends'}/* to its backends."
+        f"For your own Triton, copy {folder / 'backends'}/* to its backends, and the models to its repository."
     )
 
 
@@ -203,6 +210,23 @@ def chat(
                     print()
                 except BulkheadError as error:
                     console.print(f"error: {error}")
+
+
+@app.command()
+def bench(
+    url: Annotated[str, typer.Option(help="A server that speaks OpenAI.")] = "http://127.0.0.1:3000",
+    workload: Annotated[str, typer.Option(help="single, batch, long, shared, edit, or a JSON Lines file.")] = "single",
+    concurrency: Annotated[str, typer.Option(help="Requests in flight at each load, such as 1,4,16.")] = "",
+    rate: Annotated[str, typer.Option(help="Requests a second at each load, arriving at random.")] = "",
+    requests: Annotated[int | None, typer.Option(min=1, help="At each load. By default, two rounds or 30 s.")] = None,
+    model: Annotated[str | None, typer.Option(help="By default the first that the server lists.")] = None,
+    api_key: Annotated[str | None, typer.Option(envvar="BULKHEAD_API_KEY")] = None,
+    output: Annotated[Path, typer.Option(help="The folder for results.json and latency.png.")] = Path("bench"),
+) -> None:
+    """Load-test a running server, and show its throughput and latency."""
+    from bulkhead.bench import load, run  # aiohttp is slow to import
+
+    asyncio.run(run.bench(load.Endpoint(url, model, api_key), workload, concurrency, rate, requests, output))
 
 
 def _print_answer(client: Client, prompt: Prompt, chosen: Flags) -> str:

@@ -1,5 +1,8 @@
 """Writes the model repository. Its configs are made from the contract, so they cannot drift from what the steps do."""
 
+import os
+import sys
+import sysconfig
 from pathlib import Path
 
 from llm_python.contract import tensors
@@ -14,12 +17,37 @@ _ONE_DECOUPLED_INSTANCE = (
     "model_transaction_policy { decoupled: true }\n"
 )
 _ENTRY_POINT = '''"""The entry point that Triton loads for {what}."""
-
+{environment}
 from llm_python.steps.{step} import {cls} as TritonPythonModel
 
 __all__ = ["TritonPythonModel"]
 '''
-BACKEND_ENTRY_POINT = _ENTRY_POINT.format(what="the backend `llm_python`", step="llm", cls="Llm")
+_ENVIRONMENT = """
+import os
+import sys
+
+import numpy  # Triton's own, which its stub was built for
+
+# Bulkhead runs from the environment that wrote this file. Each model is a process, so no other's packages change.
+if os.path.exists({python!r}):
+    if sys.version_info[:2] != {version!r}:
+        raise ImportError("Bulkhead's environment must be of Triton's Python, " + sys.version)
+    sys.executable = {python!r}
+    sys.path[:0] = {paths!r}
+"""
+
+
+def _entry_point(what: str, step: str, recorded: bool) -> str:
+    standard = (sysconfig.get_path("stdlib"), sysconfig.get_config_var("DESTSHARED"))
+    paths = [path for path in sys.path[1:] if os.path.isdir(path) and path not in standard]
+    environment = _ENVIRONMENT.format(python=sys.executable, version=sys.version_info[:2], paths=paths) * recorded
+    return _ENTRY_POINT.format(what=what, environment=environment, step=step, cls=step.capitalize())
+
+
+def backend_entry_point(recorded: bool = False) -> str:
+    """If `recorded`, it names this environment, for a Triton whose own Python does not have Bulkhead."""
+    return _entry_point("the backend `llm_python`", "llm", recorded)
+
 
 _ENSEMBLES = {
     "ensemble": (tensors.ENSEMBLE_INPUTS, tensors.ENSEMBLE_OUTPUTS, ""),
@@ -53,7 +81,7 @@ def model_name(step: str, name: str | None = None) -> str:
     return f"{name}_{step}" if name else step
 
 
-def repository_files(settings: Settings, name: str | None = None) -> dict[str, str]:
+def repository_files(settings: Settings, name: str | None = None, recorded: bool = False) -> dict[str, str]:
     """The text of each file, by its path in the repository."""
     llm = model_name("llm", name)
     files = {f"{llm}/1/model.json": settings.to_file()}
@@ -68,7 +96,7 @@ def repository_files(settings: Settings, name: str | None = None) -> dict[str, s
         config += _ONE_DECOUPLED_INSTANCE
         if step != "llm":
             config += f'parameters {{ key: "llm_model" value {{ string_value: "{llm}" }} }}\n'
-            files[f"{model}/1/model.py"] = _ENTRY_POINT.format(what="this model", step=step, cls=step.capitalize())
+            files[f"{model}/1/model.py"] = _entry_point("this model", step, recorded)
         files[f"{model}/config.pbtxt"] = config
     return files
 

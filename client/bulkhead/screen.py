@@ -1,8 +1,9 @@
 """What the launcher shows: progress, the backend's notices, and a summary. The rest of the log waits for a failure."""
 
+import json
 import re
-import time
 from collections import deque
+from datetime import datetime
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
@@ -19,7 +20,9 @@ _NOISE = re.compile(
 
 
 class Screen:
-    def __init__(self, verbose: bool = False) -> None:
+    def __init__(self, verbose: bool = False, as_json: bool = False) -> None:
+        self._as_json = as_json
+        self._live = console.is_terminal and not as_json
         self.error: str | None = None
         self._verbose = verbose
         self._recent: deque[str] = deque(maxlen=30)
@@ -27,7 +30,7 @@ class Screen:
         self._serving = False
         self._stage = ""
         columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn())
-        self._progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+        self._progress = Progress(*columns, console=console, transient=True, disable=not self._live)
         self._task = self._progress.add_task("", total=None)
 
     def progress(self, text: str) -> None:
@@ -35,16 +38,19 @@ class Screen:
         if stage != self._stage:
             self._progress.remove_task(self._task)
             self._task = self._progress.add_task(text, total=None)
-            if not console.is_terminal:
-                console.print(f"{stage}...")
+            if not self._live:
+                self._say("progress", stage, f"{stage}...")
         self._stage = stage
         self._progress.start()
         if detail.endswith("%"):
             self._progress.update(self._task, total=100, completed=int(detail[:-1]))
         self._progress.update(self._task, description=text)
 
-    def notice(self, text: str) -> None:
-        console.print(f"{time.strftime('%H:%M:%S')} {text}")
+    def notice(self, text: str, **fields: object) -> None:
+        self._say("notice", text, f"{datetime.now():%H:%M:%S} {text}", **fields)
+
+    def fail(self, text: str) -> None:
+        self._say("error", text, f"error: {text}")
 
     def read(self, line: str) -> None:
         """Takes a line of the backend's or of Triton's."""
@@ -62,7 +68,7 @@ class Screen:
                 if not self._verbose and _NOISE.match(line):
                     return
                 if self._verbose or self._serving:
-                    console.print(line)
+                    self._say("triton", line, line)
                 else:
                     self._recent.append(line)
 
@@ -72,7 +78,10 @@ class Screen:
         table.add_column(style="bold")
         for name, value in (self.summary | more).items():
             table.add_row(name, value)
-        console.print(table, soft_wrap=False)
+        if self._as_json:
+            self._say("summary", "ready", "", **self.summary | more)
+        else:
+            console.print(table, soft_wrap=False)
         self._serving = True
 
     def failure(self, otherwise: str) -> str:
@@ -82,3 +91,7 @@ class Screen:
     def close(self) -> None:
         if self._progress.live.is_started:
             self._progress.live.stop()
+
+    def _say(self, kind: str, message: str, plain: str, **fields: object) -> None:
+        record = {"time": datetime.now().astimezone().isoformat(), "kind": kind, "message": message, **fields}
+        console.print(json.dumps(record) if self._as_json else plain)

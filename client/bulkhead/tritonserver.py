@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from bulkhead.repository import BACKEND_ENTRY_POINT
+from bulkhead.repository import backend_entry_point
 from llm_python.contract.errors import SetupError
 from llm_python.contract.settings import cache_folder
 
@@ -74,12 +74,14 @@ class Tritonserver:
         if self.embedded:
             stub = root / "python_backend_stubs" / version / "triton_python_backend_stub"
             links = {f"python/{path.name}": path for path in (*links["python"].glob("*.*"), stub)}
-        folder = cache_folder("backends") / hashlib.sha256(repr((links, BACKEND_ENTRY_POINT)).encode()).hexdigest()[:16]
+        folder = (
+            cache_folder("backends") / hashlib.sha256(repr((links, backend_entry_point())).encode()).hexdigest()[:16]
+        )
         if not folder.exists():
             with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
                 draft = Path(scratch, "backends")
                 (draft / "llm_python").mkdir(parents=True)
-                (draft / "llm_python/model.py").write_text(BACKEND_ENTRY_POINT)
+                (draft / "llm_python/model.py").write_text(backend_entry_point())
                 for name, target in links.items():
                     (draft / name).parent.mkdir(exist_ok=True)
                     if self.embedded:  # Triton refuses a library that links out of its folder

@@ -3,10 +3,10 @@ import sys
 
 import pytest
 
-from bulkhead.repository import repository_files, write_files
+from bulkhead.repository import backend_entry_point, repository_files, write_files
 from llm_python.contract.errors import SetupError
 from llm_python.contract.settings import Settings
-from testbed.server import BULKHEAD, ROOT
+from testbed.server import ROOT
 
 
 def contents(folder):
@@ -14,12 +14,9 @@ def contents(folder):
     return {str(path.relative_to(folder)): path.read_text() for path in files}
 
 
-def test_the_checked_in_repository_and_backend_are_what_init_writes(tmp_path):
-    subprocess.run([*BULKHEAD, "init", tmp_path], check=True)
-    assert contents(tmp_path / "model_repository") == contents(ROOT / "model_repository")
-    assert contents(tmp_path / "backends") == {
-        "llm_python/model.py": (ROOT / "backends/llm_python/model.py").read_text()
-    }
+def test_the_checked_in_repository_and_backend_are_the_generated_ones():
+    assert contents(ROOT / "model_repository") == repository_files(Settings()), "run scripts/reference.py"
+    assert (ROOT / "backends/llm_python/model.py").read_text() == backend_entry_point()
 
 
 def test_nothing_is_written_if_anything_would_be_overwritten(tmp_path):

@@ -27,20 +27,19 @@ def run(server, command, *arguments, stdin=""):
     )
 
 
-def test_two_llms_share_a_repository(server):
-    with Client(server.url, "other_ensemble") as other:
-        assert other.generate("Hello", max_tokens=9).text != server.client.generate("Hello", max_tokens=9).text
-    assert server.metric("ready", model="other_llm") == 1
-
-
 def test_perf_analyzer_drives_it_and_every_token_is_really_generated(server, tmp_path):
-    server.wait_idle()
     before, export = server.metric("generated_tokens_total"), tmp_path / "profile.json"
     flags = ["--concurrency-range=4", "--request-count=24", f"--profile-export-file={export}"]
     run_perf_analyzer(server.url, ["The same prompt. " * 20], 50, flags)
     assert len(json.loads(export.read_bytes())["experiments"][0]["requests"]) == 24
     wait_until(lambda: server.metric("generated_tokens_total") - before == 24 * 50)
     assert server.metric("prefix_cache_hit_tokens_total") == 0
+
+
+def test_two_llms_share_a_repository(server):
+    with Client(server.url, "other_ensemble") as other:
+        assert other.generate("Hello", max_tokens=9).text != server.client.generate("Hello", max_tokens=9).text
+    assert server.metric("ready", model="other_llm") == 1
 
 
 def test_generate_streams_what_the_client_gets(server):

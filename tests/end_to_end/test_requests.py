@@ -15,7 +15,7 @@ from testbed.server import wait_until
 from testbed.streams import Background, seeded, undisturbed
 
 LIMIT = 24
-ENDLESS = {"text_input": "Go on", "max_tokens": 2000, "ignore_eos": True}
+ENDLESS = {"text_input": "Go on", "max_tokens": 2000, "ignore_eos": True, "temperature": 1}
 
 
 @pytest.fixture(scope="module")
@@ -115,7 +115,7 @@ def test_the_client_types_overload_and_a_batch_waits_it_out(server, neighbour):
     [
         ENDLESS | {"stream": True},
         ENDLESS,
-        {"input_ids": [5], "sampling_parameters": {"max_tokens": 2000, "ignore_eos": True}},
+        {"input_ids": [5], "sampling_parameters": seeded(1, 2000)},
     ],
     ids=["streamed", "not streamed", "direct"],
 )

@@ -1,4 +1,7 @@
-"""One-way queues of typed messages between processes, over Unix sockets in private folders."""
+"""One-way queues of typed messages between processes, over Unix sockets in private folders.
+
+Between machines they use TCP, encrypted under a secret key. A peer that does not know it cannot even connect.
+"""
 
 import tempfile
 from pathlib import Path
@@ -10,6 +13,7 @@ import zmq
 from llm_python.contract.errors import SetupError
 
 Message = TypeVar("Message")
+SECRET_VARIABLE = "BULKHEAD_WORKER_SECRET"
 _LONGEST_FOLDER = 90  # a socket's whole path has 107 bytes
 
 
@@ -31,18 +35,28 @@ def is_private(url: str, name: str) -> bool:
     return url == endpoint(Path(tempfile.gettempdir(), path.parent.name), name) and path.parent.match("bulkhead-*")
 
 
-def _open(kind: int) -> "zmq.Socket[bytes]":
+def new_secret() -> str:
+    return zmq.curve_keypair()[1].decode()
+
+
+def _open(kind: int, secret: str) -> "zmq.Socket[bytes]":
     socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
+    if secret:
+        socket.curve_secretkey, socket.curve_publickey = secret.encode(), zmq.curve_public(secret.encode())
+        if kind == zmq.PULL:
+            socket.curve_server = True
+        else:
+            socket.curve_serverkey = zmq.curve_public(secret.encode())
     socket.set_hwm(0)
     socket.linger = 0
     return socket
 
 
 class Inbox(Generic[Message]):
-    def __init__(self, url: str, kind: type[Message]) -> None:
-        self.url = url
-        self.socket = _open(zmq.PULL)
+    def __init__(self, url: str, kind: type[Message], secret: str = "") -> None:
+        self.socket = _open(zmq.PULL, secret)
         self.socket.bind(url)
+        self.url = self.socket.getsockopt_string(zmq.LAST_ENDPOINT)
         self._decoder = msgspec.msgpack.Decoder(kind)
 
     def take(self) -> Message:
@@ -63,13 +77,20 @@ class Inbox(Generic[Message]):
 class Outbox:
     """Never blocks: messages wait until the inbox exists."""
 
-    def __init__(self, url: str) -> None:
-        self._socket = _open(zmq.PUSH)
+    def __init__(self, url: str, secret: str = "", watched: bool = False) -> None:
+        """A watched one pings its inbox. While there is no answer, `send` drops the message and returns False."""
+        self._socket = _open(zmq.PUSH, secret)
+        if watched:
+            self._socket.immediate, self._socket.heartbeat_ivl, self._socket.heartbeat_timeout = 1, 1000, 10_000
         self._socket.reconnect_ivl, self._socket.reconnect_ivl_max = 10, 200
         self._socket.connect(url)
 
-    def send(self, message: object) -> None:
-        self._socket.send(msgspec.msgpack.encode(message))
+    def send(self, message: object) -> bool:
+        try:
+            self._socket.send(msgspec.msgpack.encode(message), zmq.DONTWAIT)
+        except zmq.Again:
+            return False
+        return True
 
     def close(self) -> None:
         self._socket.close()

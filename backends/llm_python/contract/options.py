@@ -5,7 +5,16 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from llm_python.contract import limits
 from llm_python.contract.errors import InvalidRequestError, explain, quote
@@ -36,7 +45,7 @@ Integer = Annotated[int, BeforeValidator(_not_a_switch)]
 Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_a_switch)]
 Share = Annotated[Real, Field(ge=0, le=1)]
 Shift = Annotated[Real, Field(ge=-100, le=100)]
-TokenIds = Annotated[tuple[Integer, ...], Field(max_length=limits.MAX_LISTED_TOKENS, fail_fast=True)]
+TokenIds = Annotated[tuple[StrictInt, ...], Field(max_length=limits.MAX_LISTED_TOKENS, fail_fast=True)]
 Word = Annotated[str, Field(max_length=limits.MAX_WORD_LENGTH)]
 Words = Annotated[tuple[Word, ...], Field(max_length=limits.MAX_WORDS, fail_fast=True), BeforeValidator(_word_list)]
 
@@ -100,7 +109,7 @@ class Options(BaseModel):
     chat_template_kwargs: dict[str, Any] = _option({}, "Variables of the chat template, such as `enable_thinking`.")
     cache_salt: Word = _option("", "Only requests with the same salt share cached prefixes.")
     truncate: Integer | None = _option(None, "Keep only this many of the prompt's last tokens.", ge=1)
-    resume_ids: tuple[Integer, ...] = _option(
+    resume_ids: tuple[StrictInt, ...] = _option(
         (), "Tokens that an earlier try produced. The answer goes on from there; they count as output.", fail_fast=True
     )
     exclude_input_in_output: Annotated[bool, _BOOL] = _option(False, "Leave the prompt out of a non-streamed answer.")
@@ -112,6 +121,7 @@ class Options(BaseModel):
     details: bool = _option(False, "Add `details`. The next two imply it.")
     top_logprobs: Integer = _option(0, "Alternatives to list for each token.", ge=0, le=limits.MAX_ALTERNATIVES)
     prompt_logprobs: bool = _option(False, "Score the prompt's tokens too.")
+    traceparent: Word | None = _option(None, "The W3C trace context that the request's spans continue.")
     pad_id: Annotated[Integer, _INT32] = _option(-1, "Pads `output_ids` to one length.", ge=-1, lt=2**31)
     beam_width: Annotated[Integer, _INT32] = _option(1, "There is no beam search.", ge=1, le=1)
     length_penalty: Annotated[Real, _FP32] = _option(1.0, "Only 0 or 1: there is no beam search.")

@@ -39,6 +39,8 @@ class Row(Struct, frozen=True):
     first_id: int
     last_ids: list[int]
     seed: int
+    hurried: bool = True  # whether its tokens are wanted before the end: to be streamed, or searched for stops
+    traceparent: str | None = None
 
 
 class Chunk(Struct, frozen=True, omit_defaults=True):

@@ -86,7 +86,8 @@ class Llm:
             options = options if ticket else _for_direct_call(options)
             jobs += admit(prompts[number, length - kept : length].tolist(), options, limits)
             prompt, echo = jobs[-1].prompt, ticket.echoes[number] if ticket else ""
-            rows.append(Row(options.to_json(), echo, kept, prompt[0], prompt[-CONTEXT_TOKENS:], jobs[-1].sampling.seed))
+            ends, hurried = (prompt[0], prompt[-CONTEXT_TOKENS:]), options.stream or bool(options.stop_words)
+            rows.append(Row(options.to_json(), echo, kept, *ends, jobs[-1].sampling.seed, hurried, options.traceparent))
         return rows, jobs
 
 
@@ -105,7 +106,7 @@ def _serve(settings: Settings, name: str, started: "Future[Switchboard]") -> Non
             cleanup.callback(shutil.rmtree, folder)
             supervisor = Supervisor(settings, folder)
             cleanup.callback(supervisor.fleet.close)
-            metrics = cleanup.enter_context(contextlib.closing(Metrics(name, settings.ranks)))
+            metrics = cleanup.enter_context(contextlib.closing(Metrics(name, settings)))
             switchboard = Switchboard(supervisor, folder, metrics, describe(supervisor, settings))
         except Exception as error:
             cleanup.close()

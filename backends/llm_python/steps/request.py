@@ -18,8 +18,12 @@ def read_options(inputs: Mapping[str, NDArray[Any]], parameters: Mapping[str, An
     texts = inputs["sampling_parameters"][:, 0] if "sampling_parameters" in inputs else [b""] * rows
     tensors = {name: array for name, array in inputs.items() if name in _OPTION_TENSORS}
     size = sum(map(len, texts))
+    words = (cells for name, cells in tensors.items() if cells.dtype == object and name != "image")
+    size += sum(len(word) + 1 for cells in words for word in cells.flat)
     if size > MAX_PARAMETER_BYTES:
-        raise InvalidRequestError(f"sampling_parameters is {size} bytes: the limit is {MAX_PARAMETER_BYTES}")
+        raise InvalidRequestError(
+            f"sampling_parameters and the word lists are {size} bytes: the limit is {MAX_PARAMETER_BYTES}"
+        )
     return [
         parse_options(
             [{name: _value(name, array[row]) for name, array in tensors.items()}, read_parameters(text), parameters]

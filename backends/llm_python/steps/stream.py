@@ -7,6 +7,7 @@ from llm_python.contract.errors import BulkheadError
 from llm_python.contract.jobs import Job, Update
 from llm_python.steps.answer import Answer
 from llm_python.steps.envelopes import Chunk, Row, Ticket
+from llm_python.steps.timeline import Timeline
 from llm_python.steps.triton import Responder
 
 _LOST_RECEIPT_SECONDS = 5
@@ -29,9 +30,14 @@ class Stream:
         self.opened_at = self._sent_at = time.monotonic()
         self.awaits_receipt = False
         self._rows = rows
+        self._traceparent = rows[0].traceparent if rows else None
+        self._hurried = any(row.hurried for row in rows)
         self._direct = None if ticket else Answer(rows, None)
         self._unsent: dict[int, Update] = {}
         self._urgent = False
+
+    def timeline(self, index: int) -> Timeline:
+        return Timeline(self.opened_at, len(self.jobs[index].prompt), self._traceparent)
 
     def add(self, index: int, update: Update) -> None:
         merged = self._unsent.setdefault(index, Update(index))
@@ -39,7 +45,7 @@ class Stream:
         merged.finish, merged.error = update.finish, update.error
         if update.cached_tokens is not None:
             merged.cached_tokens, merged.prompt = update.cached_tokens, update.prompt
-            self._urgent = True
+            self._urgent = self._hurried
 
     def is_due(self, now: float, interval: float, heartbeat: float) -> bool:
         """A first token and the end go at once."""
@@ -48,7 +54,7 @@ class Stream:
             return True
         if self.awaits_receipt:
             return waited > _LOST_RECEIPT_SECONDS
-        return self._urgent or waited >= (interval if self._unsent else heartbeat)
+        return self._urgent or waited >= (interval if self._unsent and self._hurried else heartbeat)
 
     def send(self, now: float, side_url: str) -> None:
         updates, self._unsent = list(self._unsent.values()), {}

@@ -3,20 +3,22 @@
 import os
 import time
 from collections import deque
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import zmq
 
 from llm_python.contract.admission import check_room, check_room_for_images
 from llm_python.contract.channel import Inbox, ReturnPaths, endpoint
+from llm_python.contract.drain import DrainLock
 from llm_python.contract.errors import BulkheadError, UnavailableError
 from llm_python.contract.jobs import Update
 from llm_python.contract.results import Info
 from llm_python.steps.envelopes import OCCUPANCY_SOCKET, SIDE_SOCKET, Chunk, Occupancy, Receipt, Ticket
-from llm_python.steps.metrics import Metrics
+from llm_python.steps.metrics import Metrics, Outcome
 from llm_python.steps.stream import Stream
+from llm_python.steps.timeline import Timeline
 from llm_python.supervisor.supervisor import Supervisor
 
 # A chunk costs about a millisecond of processor time between here and the client, and kernels that share those cores
@@ -28,19 +30,18 @@ _HEARTBEAT_SECONDS = 0.4
 _CHORE_SECONDS = 0.2
 
 
-@dataclass
-class _Line:
+class _Line(NamedTuple):
     """Where a sequence's tokens go."""
 
     stream: Stream
-    index: int
-    tokens: int = 0
-    first_token_at: float = 0
+    number: int  # within the stream
+    timeline: Timeline
 
 
 class Switchboard:
     def __init__(self, supervisor: Supervisor, folder: Path, metrics: Metrics, info: Info) -> None:
         self.supervisor, self._metrics, self._info = supervisor, metrics, info
+        self._drain = DrainLock()
         self._receipts = Inbox(endpoint(folder, SIDE_SOCKET), Receipt)
         self._preprocessing = ReturnPaths(OCCUPANCY_SOCKET)
         self._arrivals: deque[Stream | None] = deque()
@@ -63,7 +64,7 @@ class Switchboard:
             poller.register(source, zmq.POLLIN)
         chores_at = 0.0
         while not self._stopping:
-            busy = self._streams or not self.supervisor.fleet.serving
+            busy = self._streams or any(r.group and not r.serving for r in self.supervisor.fleet.replicas)
             if self._bell in dict(poller.poll(25 if busy else 1000 * _CHORE_SECONDS)):  # type: ignore[arg-type]
                 os.eventfd_read(self._bell)
             for receipt in self._receipts.drain():
@@ -76,6 +77,8 @@ class Switchboard:
                 self._route(update, now)
             self._report_occupancy()  # before a client hears of an end, and sends its next request
             self._send_due(now)
+            if not self._streams:
+                self._drain.release()
             if now >= chores_at:
                 chores_at = now + _CHORE_SECONDS
                 self._metrics.publish(self.supervisor)
@@ -96,45 +99,43 @@ class Switchboard:
             self._ticket = stream.ticket or self._ticket
             if stream.refusal:
                 raise stream.refusal
+            self._drain.enter()
             check_room(len(self._lines), len(stream.jobs), self.supervisor.limits)
-            check_room_for_images((line.stream.jobs[line.index] for line in self._lines.values()), stream.jobs)
+            check_room_for_images((line.stream.jobs[line.number] for line in self._lines.values()), stream.jobs)
             stream.open = dict(enumerate(self.supervisor.open(stream.jobs)))
-            self._lines |= {sequence: _Line(stream, index) for index, sequence in stream.open.items()}
+            self._lines |= {
+                sequence: _Line(stream, index, stream.timeline(index)) for index, sequence in stream.open.items()
+            }
             self._streams[stream.key] = stream
 
     def _take_receipt(self, receipt: Receipt) -> None:
         if stream := self._streams.get(receipt.key):
             stream.awaits_receipt = False
             for index in list(stream.open) if receipt.abandoned else receipt.stopped:
-                self._close(stream, index)
+                self._close(stream, index, "cancelled" if receipt.abandoned else "stop")
 
     def _route(self, update: Update, now: float) -> None:
         if (line := self._lines.get(update.sequence)) is None:
             return
-        stream = line.stream
-        stream.add(line.index, update)
-        if update.tokens and not line.tokens:
-            line.first_token_at = now
-            self._metrics.observe("time_to_first_token_seconds", now - stream.opened_at)
-        line.tokens += len(update.tokens)
-        for index in list(stream.open) if update.error else [line.index] if update.finish else ():
-            self._close(stream, index)
+        line.stream.add(line.number, update)
+        line.timeline.note(update, now)
+        if update.cached_tokens is not None:
+            self._metrics.started(line.timeline)
+        for index in list(line.stream.open) if update.error else [line.number] if update.finish else ():
+            self._close(line.stream, index, update.finish or "error")
 
     def _fail(self, stream: Stream, error: BulkheadError) -> None:
         for sequence in list(stream.open.values()):
             self._route(Update(sequence, error=error.wire()), 0)
 
-    def _close(self, stream: Stream, index: int) -> None:
+    def _close(self, stream: Stream, index: int, outcome: Outcome) -> None:
         if (sequence := stream.open.pop(index, None)) is not None:
             self.supervisor.close(sequence)
-            line = self._lines.pop(sequence)
-            if line.tokens > 1:
-                mean = (time.monotonic() - line.first_token_at) / (line.tokens - 1)
-                self._metrics.observe("time_between_tokens_seconds", mean)
+            self._metrics.ended(self._lines.pop(sequence).timeline, outcome)
 
     def _send_due(self, now: float) -> None:
         device = self.supervisor.fleet.setup.device
-        spacing = self.supervisor.load.running * _SECONDS_PER_CHUNK[device]
+        spacing = self.supervisor.fleet.running * _SECONDS_PER_CHUNK[device]
         interval = min(max(spacing, _SHORTEST_INTERVAL[device]), _LONGEST_INTERVAL)
         heartbeat = max(_HEARTBEAT_SECONDS, len(self._streams) * _SECONDS_PER_CHUNK[device] / 2)
         for stream in [stream for stream in self._streams.values() if stream.is_due(now, interval, heartbeat)]:
@@ -142,7 +143,7 @@ class Switchboard:
                 stream.send(now, self._receipts.url)
             if stream.responder.done:
                 for index in list(stream.open):
-                    self._close(stream, index)
+                    self._close(stream, index, "cancelled")
                 del self._streams[stream.key]
 
     def _report_occupancy(self) -> None:

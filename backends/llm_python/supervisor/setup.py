@@ -29,7 +29,7 @@ def decide_setup(settings: Settings, record_folder: Path) -> Setup:
     return Setup(
         record=str(record_folder),
         device=device,
-        gpu_ids=settings.gpu_ids or tuple(range(settings.ranks)),
+        gpu_ids=settings.gpu_ids or tuple(range(settings.workers)),
         ranks=settings.ranks,
         dtype=settings.dtype,
         kernels=_EXACT_KERNELS.get(kernels, kernels) if settings.deterministic else kernels,
@@ -40,23 +40,24 @@ def decide_setup(settings: Settings, record_folder: Path) -> Setup:
         step_tokens=settings.max_batch_prefill_tokens or _STEP_TOKENS[device],
         prefix_caching=not settings.no_prefix_caching,
         cuda_memory_fraction=settings.cuda_memory_fraction,
-        host_memory=machine.free_memory(),
+        host_memory=machine.free_memory() // settings.replicas,
         sequences=settings.max_concurrent_requests,
         deterministic=settings.deterministic,
         quantize=settings.quantize,
+        replicas=settings.replicas,
+        threads=1 if device == "cuda" else _threads_per_rank(settings.workers),
+        speculate=settings.speculate,
     )
 
 
-def threads_per_rank(setup: Setup) -> int:
+def _threads_per_rank(workers: int) -> int:
     """A kernel waits for its slowest thread, so where cores are many, one is left to tritonserver."""
-    if setup.device == "cuda":
-        return 1
     cores = machine.cores()
-    return int(os.environ.get("NUMBA_NUM_THREADS") or max(1, (cores - (cores >= 8)) // setup.ranks))
+    return int(os.environ.get("NUMBA_NUM_THREADS") or max(1, (cores - (cores >= 8)) // workers))
 
 
 def worker_environment(setup: Setup) -> dict[str, str]:
-    threads = str(threads_per_rank(setup))
+    threads = str(setup.threads)
     defaults = {
         "NUMBA_CACHE_DIR": str(cache_folder("kernels")),
         "TRITON_CACHE_DIR": str(cache_folder("triton")),

@@ -1,29 +1,24 @@
 """Runs sequences on whichever group is alive, so that their owners see only tokens, pauses and an end."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 from pathlib import Path
-
-from msgspec.structs import replace
 
 from llm_python.contract.errors import BulkheadError, GenerationError, SetupError, UnavailableError
 from llm_python.contract.events import announce
 from llm_python.contract.jobs import Job, Update
-from llm_python.contract.messages import Load
 from llm_python.contract.resolver import resolve_model
 from llm_python.contract.results import Health
 from llm_python.contract.settings import Settings
-from llm_python.supervisor.fleet import Fleet
-from llm_python.supervisor.journal import Journal
+from llm_python.supervisor.fleet import Fleet, Replica
+from llm_python.supervisor.group import Fault, FaultKind, Hosts
+from llm_python.supervisor.journal import Addressed, Journal
+from llm_python.supervisor.local import LocalHosts
 from llm_python.supervisor.quarantine import Quarantine
-from llm_python.supervisor.setup import REFERENCE_KERNELS, decide_setup, threads_per_rank
-from llm_python.supervisor.trial import failed_ops
+from llm_python.supervisor.remote import RayHosts
+from llm_python.supervisor.setup import REFERENCE_KERNELS, decide_setup
+from llm_python.supervisor.trial import tried
 from llm_python.text.record import limits_of, read_record
-
-BACKOFF_SECONDS = (0, 0, 0.25, 0.5, 1, 2, 4)
-"""The wait before each restart that follows no progress. After the last, the server gives up on its open requests."""
-
-_RETRY_SECONDS = 30
-_STABLE_SECONDS = 10
 
 
 @dataclass
@@ -31,49 +26,50 @@ class Totals:
     generated_tokens: int = 0
     prefix_cache_hit_tokens: int = 0
     preemptions: int = 0
-    restarts: int = 0
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
     quarantined: int = 0
+    restarts: Counter[FaultKind] = field(default_factory=Counter)
 
 
 class Supervisor:
     """For one thread, which calls `poll` when `fleet.inbox` is readable and several times a second besides."""
 
     def __init__(self, settings: Settings, folder: Path, remember_passes: bool = True) -> None:
-        """Returns once the first group has loaded and warmed up."""
+        """Returns once every replica has loaded and warmed up."""
         self._settings = settings
         record = resolve_model(settings)
         setup = decide_setup(settings, record)
-        self._failed_ops = failed_ops(setup, 4 * settings.step_timeout, remember_passes)
-        for op, cause in self._failed_ops.items():
-            announce("notice", f"the {op} kernel is replaced by the reference: {cause}")
-            if settings.deterministic:
-                raise SetupError(f"deterministic is set, but the {op} kernel cannot be used: {cause}")
-
-        self.fleet = Fleet(replace(setup, replaced_ops=tuple(self._failed_ops)), folder, settings.step_timeout)
-        self.journal, self._quarantine = Journal(), Quarantine()
-        self.totals, self.load = Totals(), Load()
-        self._failures, self._cause = 0, ""
-        self._unsettled = False  # whether the group may not be running what it should
+        hosts: Hosts
+        self._failed_ops: dict[str, str] = {}
+        if settings.ray_address:
+            hosts = RayHosts(settings.model_copy(update={"revision": read_record(record).revision}), folder)
+        else:
+            setup, self._failed_ops = tried(setup, settings, remember_passes)
+            hosts = LocalHosts(setup, folder)
+        self.fleet = Fleet(setup, hosts, settings.step_timeout)
+        self.journal, self._quarantine, self.totals = Journal(), Quarantine(), Totals()
+        self._unsettled = False  # whether the groups may not be running what they should
         announce("progress", "starting workers")
         try:
-            while not self.fleet.ready:
+            while not (ready := self.fleet.ready):
                 self.fleet.inbox.socket.poll(50)
                 self.poll()
-            self.limits = limits_of(read_record(record), settings, self.fleet.ready.pool_tokens)
+            self.limits = limits_of(read_record(record), settings, ready.pool_tokens)
         except BaseException:
             self.fleet.close()
             raise
 
     @property
     def health(self) -> Health:
-        name = self._settings.served_model_name or self._settings.model_id
+        name, replicas = self._settings.served_model_name or self._settings.model_id, self.fleet.replicas
         if self.fleet.serving:
             return Health("ready", name)
-        return Health("failed" if self._failures > len(BACKOFF_SECONDS) else "recovering", name, self._cause)
+        return Health("failed" if all(r.given_up for r in replicas) else "recovering", name, replicas[0].cause)
 
     def open(self, jobs: list[Job]) -> list[int]:
         if self.health.state == "failed":
-            raise self._given_up()
+            raise UnavailableError(_failures(self.fleet.replicas[0]))
         self._unsettled = True
         return [self.journal.open(job) for job in jobs]
 
@@ -81,21 +77,20 @@ class Supervisor:
         """Stops work on a sequence, which may have ended already."""
         self._unsettled |= self._quarantine.active
         self._quarantine.clear(sequence)
-        if (cancel := self.journal.close(sequence)) and self.fleet.serving:
-            self.fleet.serving.order(cancel)
+        self._send(self.journal.close(sequence))
 
     def poll(self) -> list[Update]:
         updates: list[Update] = []
         self._unsettled |= self._quarantine.active
         for step in self.fleet.receive():
-            self.load = step.load
             self.totals.preemptions += step.load.preemptions
+            self.totals.draft_tokens += step.load.drafted
+            self.totals.accepted_draft_tokens += step.load.accepted
             updates += filter(None, map(self._record, step.updates))
-        if cause := self.fleet.watch():
-            updates += self._recover(cause)
-        if self._unsettled and (group := self.fleet.serving):
-            for order in self.journal.reconcile(self._quarantine.allows):
-                group.order(order)
+        for replica, fault in self.fleet.watch():
+            updates += self._recover(replica, fault)
+        if self._unsettled and (serving := self.fleet.serving):
+            self._send(self.journal.reconcile(self._quarantine.allows, serving))
             self._unsettled = False
         return updates
 
@@ -104,21 +99,20 @@ class Supervisor:
         assert ready
         kernels = setup.kernels
         if setup.replaced_ops:
-            causes = "; ".join(dict.fromkeys(self._failed_ops.values()))
+            causes = "; ".join(dict.fromkeys(self._failed_ops.values())) or "see the nodes' logs"
             kernels += f", but the reference for {', '.join(setup.replaced_ops)} ({causes})"
         exact = setup.exact and setup.kernels != REFERENCE_KERNELS and not setup.replaced_ops
-        threads = f", each with {threads_per_rank(setup)} thread(s)" if setup.device == "cpu" else ""
+        threads = f", each with {setup.threads} thread(s)" if setup.device == "cpu" else ""
         return {
             "model": f"{self.health.model} in {ready.dtype}, up to {limits.max_total_tokens} tokens",
             "device": ready.device_name,
-            "ranks": f"{setup.ranks}{threads}",
+            "ranks": f"{setup.ranks}{threads}" + (f"; {setup.replicas} replicas" if setup.replicas > 1 else ""),
             "kernels": f"{kernels}; answers {'are bit-identical' if exact else 'may differ by rounding'} under load",
             "KV pool": f"{ready.pool_tokens} tokens, {ready.pool_bytes / 1e9:.2f} GB on each rank",
         }
 
     def _record(self, reported: Update) -> Update | None:
         if update := self.journal.record(reported):
-            self._failures = 0
             self.totals.generated_tokens += len(update.tokens)
             self.totals.prefix_cache_hit_tokens += update.cached_tokens or 0
             for _ in update.tokens:
@@ -128,31 +122,28 @@ class Supervisor:
                 self._quarantine.clear(update.sequence)
         return update
 
-    def _recover(self, cause: str) -> list[Update]:
-        group, running = self.fleet.group, self.journal.running
-        assert group
-        if group.served_seconds is not None and (running or group.served_seconds > _STABLE_SECONDS):
-            self._failures = 0  # if a request is to blame, quarantine will find it
-        else:
-            self._failures += 1
-        given_up = self._failures > len(BACKOFF_SECONDS)
-        if not self.fleet.ready and (group.refusal or given_up):
-            raise SetupError(
-                group.refusal or f"the workers failed to start {self._failures} times; the last time, {cause}"
-            )
+    def _send(self, orders: list[Addressed]) -> None:
+        for number, order in orders:
+            if group := self.fleet.replicas[number].serving:
+                group.order(order)
 
-        announce("notice", f"replacing the workers, because {cause}")
-        self.fleet.replace_group(_RETRY_SECONDS if given_up else BACKOFF_SECONDS[max(self._failures - 1, 0)])
-        self.journal.forget_runs()
-        self.totals.restarts += 1
-        self.load, self._cause, self._unsettled = Load(), cause, True
-        if given_up:
-            announce("notice", str(self._given_up()))
-            return self._fail(self.journal.sequences, self._given_up())
+    def _recover(self, replica: Replica, fault: Fault) -> list[Update]:
+        running = self.journal.forget_runs(replica.number)
+        replica.retire(fault, had_work=bool(running))
+        if not self.fleet.ready and (fault.kind in ("refused", "unplaced") or replica.given_up):
+            raise SetupError(_failures(replica) if replica.given_up else fault.cause)
+
+        whose = f" of replica {replica.number}" if len(self.fleet.replicas) > 1 else ""
+        announce("notice", f"replacing the workers{whose}, because {fault.cause}")
+        self.totals.restarts[fault.kind] += 1
+        self._unsettled = True
+        if self.health.state == "failed":
+            announce("notice", _failures(replica))
+            return self._fail(self.journal.sequences, UnavailableError(_failures(replica)))
         if running and (guilty := self._quarantine.on_death(running)) is not None:
             self.totals.quarantined += 1
-            error = GenerationError(f"this request was given up, because it twice ended the workers alone: {cause}")
-            return self._fail([guilty], error)
+            cause = f"this request was given up, because it twice ended the workers alone: {fault.cause}"
+            return self._fail([guilty], GenerationError(cause))
         return []
 
     def _fail(self, sequences: list[int], error: BulkheadError) -> list[Update]:
@@ -160,7 +151,6 @@ class Supervisor:
             self.close(sequence)
         return [Update(sequence, error=error.wire()) for sequence in sequences]
 
-    def _given_up(self) -> UnavailableError:
-        return UnavailableError(
-            f"the workers failed to start {self._failures} times in a row; the last time, {self._cause}"
-        )
+
+def _failures(replica: Replica) -> str:
+    return f"the workers failed to start {replica.failures} times in a row; the last time, {replica.cause}"

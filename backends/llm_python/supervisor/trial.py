@@ -13,9 +13,19 @@ from llm_python.contract import lifetime
 from llm_python.contract.errors import SetupError
 from llm_python.contract.events import announce
 from llm_python.contract.messages import Setup, Verdict
-from llm_python.contract.settings import cache_folder
+from llm_python.contract.settings import Settings, cache_folder
 from llm_python.supervisor import machine
 from llm_python.supervisor.setup import REFERENCE_KERNELS, worker_environment
+
+
+def tried(setup: Setup, settings: Settings, remember: bool = True) -> tuple[Setup, dict[str, str]]:
+    """The setup with its failing ops replaced, and why each is."""
+    failures = failed_ops(setup, 4 * settings.step_timeout, remember)
+    for op, cause in failures.items():
+        announce("notice", f"the {op} kernel is replaced by the reference: {cause}")
+        if settings.deterministic:
+            raise SetupError(f"deterministic is set, but the {op} kernel cannot be used: {cause}")
+    return msgspec.structs.replace(setup, replaced_ops=tuple(failures)), failures
 
 
 def failed_ops(setup: Setup, seconds_per_op: float, remember: bool = True) -> dict[str, str]:

@@ -5,12 +5,13 @@ Usage: python -m llm_python.worker INBOX SUPERVISOR KERNELS
 
 import gc
 import importlib
+import os
 import sys
 import threading
 
 import torch
 
-from llm_python.contract.channel import Inbox, Outbox
+from llm_python.contract.channel import SECRET_VARIABLE, Inbox, Outbox
 from llm_python.contract.errors import SetupError
 from llm_python.contract.messages import Assign, Cancel, Order, Plan, Ready, Refused, Report, Stepped, Submit
 from llm_python.worker.device import claim_device
@@ -20,17 +21,21 @@ from llm_python.worker.ranks import RankGroup
 from llm_python.worker.runner import Runner
 from llm_python.worker.warmup import warm_up
 
+_SECRET = os.environ.get(SECRET_VARIABLE, "")
+
 
 class Worker:
     def __init__(self, inbox: Inbox[Order], supervisor: str, epoch: int, assignment: Assign) -> None:
         self._inbox, self._epoch, self._assignment = inbox, epoch, assignment
-        self._supervisor = Outbox(supervisor)
-        self._pulse = Pulse(supervisor, epoch, assignment.rank)
+        self._supervisor = Outbox(supervisor, _SECRET)
+        self._pulse = Pulse(supervisor, _SECRET, epoch, assignment.rank)
 
     def serve(self) -> None:
         setup, rank, pulse = self._assignment.setup, self._assignment.rank, self._pulse
         try:
-            ranks = RankGroup(rank, setup.ranks, self._assignment.store, claim_device(setup, rank), pulse.moved)
+            ranks = RankGroup(
+                rank, setup.ranks, self._assignment.store, claim_device(setup, rank), pulse.moved, setup.exact
+            )
             runner = Runner(setup, ranks, pulse.loaded)
             if rank:
                 self._follow(runner)
@@ -41,7 +46,7 @@ class Worker:
             threading.Event().wait()  # the supervisor ends the group once it has the cause
 
     def _lead(self, runner: Runner) -> None:
-        followers = [Outbox(url) for url in self._assignment.inboxes[1:]]
+        followers = [Outbox(url, _SECRET) for url in self._assignment.inboxes[1:]]
 
         def tell_ranks(plan: Plan) -> None:
             for follower in followers:
@@ -79,7 +84,7 @@ class Worker:
 
 
 def main(inbox_url: str, supervisor: str, kernels: str) -> None:
-    inbox = Inbox(inbox_url, Order)
+    inbox = Inbox(inbox_url, Order, _SECRET)
     importlib.import_module(kernels)
     order = inbox.take()
     assert isinstance(order.body, Assign)
