@@ -159,6 +159,7 @@ def generate(
     flags: Flags,
     prompt: Annotated[str | None, typer.Argument(help="The text to continue; - reads it from standard input.")] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Send the prompt as a user's message.")] = False,
+    images: Annotated[list[Path] | None, typer.Option("--image", help="An image file; may be repeated.")] = None,
     file: Annotated[
         Path | None, typer.Option("--input", help="A JSON Lines file of requests, in place of a prompt.")
     ] = None,
@@ -172,6 +173,8 @@ def generate(
 ) -> None:
     """Stream an answer over gRPC, or run a file of requests."""
     chosen = _options(flags, parameters)
+    if images and (file or "image" in chosen):
+        raise InvalidRequestError("--image goes with a prompt; in --input and --parameters, give image as data URLs")
     if (prompt is None) == (file is None) or (output and not file) or (chat and file):
         raise InvalidRequestError("give either a prompt, with or without --chat, or --input, with or without --output")
     with Client(url, model) as client:
@@ -181,7 +184,7 @@ def generate(
                 raise InvalidRequestError(f"{failed} of {len(rows)} rows have an error in place of an answer")
             return
         text = sys.stdin.read() if prompt == "-" else str(prompt)
-        _print_answer(client, [{"role": "user", "content": text}] if chat else text, chosen)
+        _print_answer(client, [{"role": "user", "content": text}] if chat else text, {"image": images} | chosen)
 
 
 @app.command()
