@@ -125,4 +125,4 @@ def test_the_kubernetes_manifests_validate():
     run = subprocess.run(
         [validator, "--strict", *(ROOT / "docker/kubernetes").iterdir()], capture_output=True, text=True
     )
-    assert (run.returncode, run.stdout.count("Validated")) == (0, 2), run.stdout + run.stderr
+    assert (run.returncode, run.stdout.count("passed for resource")) == (0, 2), run.stdout + run.stderr

@@ -32,9 +32,15 @@ def _words() -> list[str]:
 @functools.cache
 def _functions() -> list[str]:
     """Those of about 180 tokens."""
-    names = ("shutil", "statistics", "posixpath", "base64", "difflib", "heapq", "calendar", "ipaddress", "urllib.parse")
-    members = (inspect.getmembers(importlib.import_module(name), inspect.isfunction) for name in names)
-    sources = dict.fromkeys(inspect.getsource(function) for found in members for _, function in found)
+    names = ("shutil", "statistics", "base64", "difflib", "heapq", "calendar", "ipaddress", "urllib.parse")
+    modules = {name: vars(importlib.import_module(name)).values() for name in names}
+    own = (
+        item
+        for name, items in modules.items()
+        for item in items
+        if inspect.isfunction(item) and item.__module__ == name
+    )
+    sources = dict.fromkeys(map(inspect.getsource, own))
     return [source for source in sources if 600 < len(source) < 800]
 
 
