@@ -78,17 +78,23 @@ def serve(
 
 
 @app.command()
-@with_flags(Settings, {}, ("hostname", "port", "api_key", "cors_allow_origin", "payload_limit"), _REPEATED)
+@with_flags(
+    Settings, {}, ("hostname", "port", "api_key", "cors_allow_origin", "payload_limit", "json_output"), _REPEATED
+)
 def gateway(
     flags: Flags,
     url: Url = DEFAULT_URL,
-    model: Model = "ensemble",
+    model: Annotated[
+        list[str] | None, typer.Option(help="An ensemble's name in Triton. Repeat it for several.")
+    ] = None,
     metrics_url: Annotated[str, typer.Option(help="Where /metrics comes from.")] = "http://127.0.0.1:8002/metrics",
 ) -> None:
     """Run the HTTP gateway alone, in front of a Triton that serves the ensemble."""
     from bulkhead.gateway.server import serve_alone
 
-    asyncio.run(serve_alone(load_settings(flags=flags), AsyncClient(url, model), metrics_url))
+    asyncio.run(
+        serve_alone(load_settings(flags=flags), [AsyncClient(url, name) for name in model or ["ensemble"]], metrics_url)
+    )
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True}, add_help_option=False)

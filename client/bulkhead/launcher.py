@@ -54,7 +54,7 @@ class Launcher:
                 for setting in ("http_port", "grpc_port", "metrics_port"):
                     tried.enter_context(listen(self._address, getattr(settings, setting), setting))
             metrics = f"http://{self._local}:{settings.metrics_port}/metrics"
-            app = create_app(settings, Upstream(self._client, self._health), metrics, self._screen.notice)
+            app = create_app(settings, [Upstream(self._client, self._health)], metrics, self._screen.notice)
             gateway = _Gateway(configure(app, timeout_graceful_shutdown=1))
             serving = asyncio.create_task(gateway.serve([listener]))
             try:

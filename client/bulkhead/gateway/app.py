@@ -54,14 +54,14 @@ async def generate(exchange: Current) -> Response:
 @router.get("/health", response_model=State, responses={503: {"model": State}})
 async def readiness(exchange: Current) -> Response:
     """200 when a request sent now would be served."""
-    found = await exchange.upstream.health()
+    found = await exchange.health()
     return answer(found, 200 if found.state == "ready" else 503)
 
 
 @router.get("/health/live", response_model=State, responses={503: {"model": State}})
 async def liveness(exchange: Current) -> Response:
     """200 while the server is working or can be expected to: during loading and recovery too."""
-    found = await exchange.upstream.health()
+    found = await exchange.health()
     return answer(found, 503 if found.state == "failed" else 200)
 
 
@@ -96,7 +96,7 @@ async def _no_route(request: Request, error: Exception) -> Response:
     raise HttpError(error.status_code, message, error.headers)
 
 
-def create_app(settings: Settings, upstream: Upstream, metrics_url: str, log: Callable[[str], None]) -> FastAPI:
+def create_app(settings: Settings, upstreams: list[Upstream], metrics_url: str, log: Callable[..., None]) -> FastAPI:
     app = _Gateway(
         title="Bulkhead",
         version=metadata.version("bulkhead"),
@@ -117,7 +117,7 @@ def create_app(settings: Settings, upstream: Upstream, metrics_url: str, log: Ca
         """Triton's metrics, with Bulkhead's among them."""
         return PlainTextResponse(await asyncio.to_thread(read_metrics, metrics_url))
 
-    app.add_middleware(Guard, settings, upstream, _DIALECTS, log)
+    app.add_middleware(Guard, settings, upstreams, _DIALECTS, log)
     if origins := settings.cors_allow_origin:
         anything = ["*"]
         app.add_middleware(

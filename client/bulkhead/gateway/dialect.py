@@ -1,5 +1,6 @@
 """What all dialects are made of: a body that is read, an answer or a stream that is written, and a shape for errors."""
 
+import asyncio
 import contextlib
 import operator
 from collections.abc import AsyncGenerator, Callable, Mapping
@@ -17,6 +18,7 @@ from bulkhead.gateway.upstream import Upstream
 from llm_python.contract.errors import BulkheadError, InvalidRequestError, explain, quote
 from llm_python.contract.limits import MAX_ROWS
 from llm_python.contract.options import Options
+from llm_python.contract.results import Health, Info
 
 Entry = TypeVar("Entry")
 Batch = Annotated[list[Entry], Field(min_length=1, max_length=MAX_ROWS, fail_fast=True)]
@@ -33,6 +35,10 @@ class HttpError(BulkheadError):
     def __init__(self, status: int, message: str, headers: Mapping[str, str] | None = None) -> None:
         super().__init__(message)
         self.status, self.headers = status, headers
+
+
+class UnknownModelError(HttpError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -73,10 +79,32 @@ class Exchange:
     """One request, and what the log will say of it."""
 
     id: str
-    upstream: Upstream
+    upstreams: list[Upstream]  # those that it may be for
     dialect: Dialect
     body: bytes = field(default=b"", repr=False)
     error: str = ""  # its kind
+
+    @property
+    def upstream(self) -> Upstream:
+        return self.upstreams[0]
+
+    async def served(self) -> list[Info]:
+        """The models that answer. If none does, the first one's error."""
+        outcomes = await asyncio.gather(*(upstream.info() for upstream in self.upstreams), return_exceptions=True)
+        return [outcome for outcome in outcomes if isinstance(outcome, Info)] or [await self.upstream.info()]
+
+    async def select(self, name: str) -> None:
+        """Makes it a request for the model of that name."""
+        served = [] if any(name in upstream.names for upstream in self.upstreams) else await self.served()
+        self.upstreams = [upstream for upstream in self.upstreams if name in upstream.names] or self.upstreams
+        if name not in self.upstream.names:
+            names = ", ".join(repr(info.name) for info in served)
+            raise UnknownModelError(404, f"model is {quote(name)}: this server has {names} (served_model_name)")
+
+    async def health(self) -> Health:
+        """That of the healthiest model."""
+        states = await asyncio.gather(*(upstream.health() for upstream in self.upstreams))
+        return min(states, key=lambda found: (found.state != "ready", found.state == "failed"))
 
     def json(self) -> dict[str, Any]:
         try:

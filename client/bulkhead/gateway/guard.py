@@ -8,11 +8,11 @@ import time
 import traceback
 from collections.abc import Callable, Mapping
 
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, QueryParams
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from bulkhead.gateway.dialect import Dialect, Exchange, HttpError, answer
-from bulkhead.gateway.upstream import Upstream
+from bulkhead.gateway.upstream import TRACEPARENT, Upstream
 from llm_python.contract.errors import BulkheadError
 from llm_python.contract.settings import Settings
 
@@ -26,12 +26,12 @@ class Guard:
         self,
         app: ASGIApp,
         settings: Settings,
-        upstream: Upstream,
+        upstreams: list[Upstream],
         dialects: Mapping[str, Dialect],
-        log: Callable[[str], None],
+        log: Callable[..., None],
     ) -> None:
         """A request's dialect is that of the first key with which its path starts."""
-        self._app, self._settings, self._upstream, self._dialects, self._log = app, settings, upstream, dialects, log
+        self._app, self._settings, self._upstreams, self._dialects, self._log = app, settings, upstreams, dialects, log
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, path, began = Headers(scope=scope), scope["path"], time.monotonic()
@@ -39,7 +39,7 @@ class Guard:
         dialect = next((dialect for start, dialect in self._dialects.items() if path.startswith(start)), None)
         exchange = Exchange(
             given if _USABLE_ID.fullmatch(given) else secrets.token_hex(12),
-            self._upstream,
+            self._upstreams,
             dialect or self._dialects["/"],
         )
         scope["state"] = {"exchange": exchange}
@@ -56,6 +56,9 @@ class Guard:
 
         try:
             self._admit(path, headers)
+            TRACEPARENT.set(headers.get("traceparent", "")[:128])
+            if name := QueryParams(scope["query_string"]).get("model"):
+                await exchange.select(name)
             if (body := await self._read(receive)) is not None:
                 exchange.body = body
                 await self._while_connected(scope, receive, send_with_id)
@@ -68,7 +71,9 @@ class Guard:
         if path not in _UNLOGGED_PATHS:
             route = path if "route" in scope and not scope.get("path_params") else "-"  # any other is the user's text
             outcome = f"{status or '-'} {exchange.error or ('' if ended else 'abandoned')}".strip()
-            self._log(f"{exchange.id} {route} {outcome} in {time.monotonic() - began:.2f} s")
+            seconds = round(time.monotonic() - began, 2)
+            line = f"{exchange.id} {route} {outcome} in {seconds:.2f} s"
+            self._log(line, request_id=exchange.id, path=route, status=status, seconds=seconds)
 
     def _admit(self, path: str, headers: Headers) -> None:
         key, limit = self._settings.api_key, self._settings.payload_limit

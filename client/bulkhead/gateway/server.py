@@ -1,6 +1,8 @@
 """Runs the gateway under uvicorn: beside the launcher, or alone in front of any Triton."""
 
+import contextlib
 import socket
+from functools import partial
 from typing import Any
 
 import uvicorn
@@ -32,18 +34,18 @@ def configure(app: FastAPI, **more: Any) -> uvicorn.Config:
     )
 
 
-async def serve_alone(settings: Settings, client: AsyncClient, metrics_url: str) -> None:
+async def _health(client: AsyncClient) -> Health:
+    try:
+        return await client.health()
+    except BulkheadError as error:
+        return Health("recovering", client.model, str(error))
+
+
+async def serve_alone(settings: Settings, clients: list[AsyncClient], metrics_url: str) -> None:
     """Until a signal, after which open requests may finish."""
-
-    async def health() -> Health:
-        try:
-            return await client.health()
-        except BulkheadError as error:
-            return Health("recovering", client.model, str(error))
-
-    screen = Screen()
-    async with client:
-        with listen(settings.hostname, settings.port, "port") as listener:
-            screen.notice(f"serving {client.model} at {client.url} on http://{settings.hostname}:{settings.port}")
-            app = create_app(settings, Upstream(client, health), metrics_url, screen.notice)
-            await uvicorn.Server(configure(app)).serve([listener])
+    screen, names = Screen(as_json=settings.json_output), ", ".join(client.model for client in clients)
+    async with contextlib.AsyncExitStack() as opened:
+        upstreams = [Upstream(await opened.enter_async_context(c), partial(_health, c)) for c in clients]
+        listener = opened.enter_context(listen(settings.hostname, settings.port, "port"))
+        screen.notice(f"serving {names} at {clients[0].url} on http://{settings.hostname}:{settings.port}")
+        await uvicorn.Server(configure(create_app(settings, upstreams, metrics_url, screen.notice))).serve([listener])

@@ -6,6 +6,7 @@ import dataclasses
 import time
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
 from bulkhead.async_client import AsyncClient
@@ -15,6 +16,9 @@ from llm_python.contract.results import Health, Info
 
 Item = TypeVar("Item")
 Parts = AsyncGenerator[Generation, None]
+
+TRACEPARENT = ContextVar("traceparent", default="")
+"""The header of the request that is being served."""
 
 ROOM_LEFT = {"default_max_tokens": 2**31}
 _INFO_SECONDS = 2
@@ -38,6 +42,7 @@ class Upstream:
     def __init__(self, client: AsyncClient, health: Callable[[], Awaitable[Health]]) -> None:
         self.client, self.health = client, health
         self.cache_salt = ""
+        self.names = {client.model}  # remembered, so that a model that is down is not taken for an unknown one
         self._info: asyncio.Task[Info] | None = None
         self._asked_at = 0.0
 
@@ -48,7 +53,9 @@ class Upstream:
             task = self._info = asyncio.create_task(self.client.info())
             self._asked_at = time.monotonic()
         try:
-            return await asyncio.shield(task)
+            info = await asyncio.shield(task)
+            self.names |= {info.name, info.model_id}
+            return info
         except UnavailableError as error:
             health = await self.health()
             raise UnavailableError(f"the model's state is {health.state}: {health.cause or error}") from None
@@ -69,7 +76,7 @@ class Upstream:
         await self.info()
         sources = []
         for prompt, given in asks:
-            options = {"cache_salt": self.cache_salt, **given}
+            options = {"cache_salt": self.cache_salt, "traceparent": TRACEPARENT.get() or None, **given}
             options |= {"max_tokens": 1} if given.get("max_tokens") == 0 else {}
             options |= {"top_p": 1e-30} if given.get("top_p") == 0 else {}
             sources.append(self._follow(prompt, options, stream))

@@ -9,9 +9,19 @@ from fastapi import APIRouter, Response
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from bulkhead.gateway.dialect import Body, Current, Dialect, Exchange, HttpError, Ids, Texts, answer, documented
+from bulkhead.gateway.dialect import (
+    Body,
+    Current,
+    Dialect,
+    Exchange,
+    Ids,
+    Texts,
+    UnknownModelError,
+    answer,
+    documented,
+)
 from bulkhead.wire import Generation
-from llm_python.contract.errors import BulkheadError, quote
+from llm_python.contract.errors import BulkheadError
 from llm_python.contract.options import Integer, Real
 from llm_python.contract.results import Info
 
@@ -101,12 +111,8 @@ class ModelList(TypedDict):
 
 def _error(error: BulkheadError, status: int) -> OpenAiError:
     kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
-    code = "model_not_found" if isinstance(error, _UnknownModelError) else "invalid_api_key" if status == 401 else None
+    code = "model_not_found" if isinstance(error, UnknownModelError) else "invalid_api_key" if status == 401 else None
     return OpenAiError(error=OpenAiCause(message=str(error), type=kind, param=None, code=code))
-
-
-class _UnknownModelError(HttpError):
-    pass
 
 
 OPENAI = Dialect(
@@ -121,7 +127,7 @@ router = APIRouter(tags=["OpenAI"])
 
 @router.get("/v1/models", **documented(ModelList, OPENAI))
 async def list_models(exchange: Current) -> Response:
-    return answer(ModelList(object="list", data=[_card(await exchange.upstream.info())]))
+    return answer(ModelList(object="list", data=list(map(_card, await exchange.served()))))
 
 
 @router.get("/v1/models/{name:path}", **documented(ModelCard, OPENAI))
@@ -135,10 +141,9 @@ def _card(info: Info) -> ModelCard:
 
 
 async def find_model(exchange: Exchange, name: str) -> Info:
-    info = await exchange.upstream.info()
-    if name not in (info.name, info.model_id, *_ANY_MODEL):
-        raise _UnknownModelError(404, f"model is {quote(name)}: this server has {info.name!r} (served_model_name)")
-    return info
+    if name not in _ANY_MODEL:
+        await exchange.select(name)
+    return await exchange.upstream.info()
 
 
 def envelope(identifier: str, kind: str, info: Info) -> Envelope:
