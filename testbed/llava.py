@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 from safetensors.torch import load_file, save_file
 
 from testbed.checkpoints import VOCABULARY, sentencepiece_tokenizer, tiny_config, write_random
@@ -115,7 +115,7 @@ def photos() -> dict[str, tuple[bytes, Image.Image]]:
 
 
 class LlavaOracle:
-    """transformers' processor and model, in float32. It opens each file as transformers' `load_image` does."""
+    """transformers' processor and model, in float32. The processor turns each upright image to RGB."""
 
     def __init__(self, folder: Path) -> None:
         load = transformers.AutoModelForImageTextToText.from_pretrained
@@ -126,7 +126,7 @@ class LlavaOracle:
         """The prompt is text, or messages whose `image` parts are bare."""
         if not isinstance(prompt, str):
             prompt = self.processor.apply_chat_template(prompt, add_generation_prompt=True)
-        images = [transformers.image_utils.load_image(Image.open(io.BytesIO(file))) for file in files]
+        images = [ImageOps.exif_transpose(Image.open(io.BytesIO(file))) for file in files]
         return self.processor(text=prompt, images=images or None, return_tensors="pt")
 
     def error(self, inputs: Any, output: Sequence[int], log_probs: Sequence[float | None]) -> float:

@@ -1,6 +1,7 @@
 """Usage: python with_llmcompressor.py SOURCE TARGET SCHEME...
 
-Schemes in capitals are llmcompressor's own. The one other is AutoRound's, which writes `quant_method: fp8`.
+Schemes in capitals are llmcompressor's own. The others are AutoRound's, with no calibration. Nothing here reads AWQ
+back, so `awq4_nearest` leaves no tensors beside its folder.
 """
 
 import shutil
@@ -31,10 +32,14 @@ def compressed_tensors(source: str, folder: Path, scheme: str) -> Any:
     return _load(folder, quantization_config=transformers.CompressedTensorsConfig(run_compressed=False))
 
 
-def fp8_in_blocks(source: str, folder: Path) -> Any:
-    quantizer = AutoRound(source, scheme="FP8_BLOCK", iters=0, disable_opt_rtn=True, device_map="cpu")
-    quantizer.quantize_and_save(f"{folder}-draft", format="fp8")
+def auto_round(source: str, folder: Path, container: str, **scheme: Any) -> None:
+    quantizer = AutoRound(source, iters=0, disable_opt_rtn=True, device_map="cpu", **scheme)
+    quantizer.quantize_and_save(f"{folder}-draft", format=container)
     shutil.move(next(Path(f"{folder}-draft").rglob("config.json")).parent, folder)
+
+
+def fp8_in_blocks(source: str, folder: Path) -> Any:
+    auto_round(source, folder, "fp8", scheme="FP8_BLOCK")
     return _load(folder, dtype=torch.float32, quantization_config=transformers.FineGrainedFP8Config(dequantize=True))
 
 
@@ -44,6 +49,9 @@ if __name__ == "__main__":
     for scheme in schemes:
         torch.manual_seed(0)
         folder = Path(target, scheme)
+        if scheme == "awq4_nearest":
+            auto_round(source, folder, "auto_awq", scheme="W4A16", group_size=64, sym=False)
+            continue
         model = compressed_tensors(source, folder, scheme) if scheme.isupper() else fp8_in_blocks(source, folder)
         state = model.state_dict()
         save_file({name: state[name].float().contiguous().clone() for name in names}, f"{folder}.safetensors")

@@ -33,7 +33,9 @@ def test_linear_matches_its_twin_and_a_row_does_not_depend_on_the_batch(dtype, o
 
 
 @pytest.mark.parametrize(
-    ("kind", "dtype"), [("int8", torch.bfloat16), ("int4", torch.float16), ("fp8", torch.float32)], ids=str
+    ("kind", "dtype"),
+    [("int8", torch.bfloat16), ("int4", torch.float16), ("int4", torch.float32), ("fp8", torch.float32)],
+    ids=str,
 )
 @pytest.mark.parametrize(
     ("shape", "group_size", "zeros", "ordered"),

@@ -51,6 +51,13 @@ def test_it_stays_as_small_as_on_disk_and_is_told_from_the_unquantised_model(qua
     assert worst(runner, quantized(scheme).with_name("source")) > 0.01
 
 
+@pytest.mark.parametrize("scheme", ["gptq8", "gptq4"])
+def test_in_sixteen_bits_it_is_about_as_close_as_an_unquantised_model(quantized, scheme):
+    dense = dequantized(quantized(scheme))
+    ours, unquantised = (worst(LocalEngine(folder, dtype="float16"), dense) for folder in (quantized(scheme), dense))
+    assert ours < 2 * unquantised < 0.02
+
+
 def test_ranks_that_cut_through_act_orders_groups_agree(quantized):
     with engine(quantized("gptq4"), 3, dtype="float32") as runner:
         assert worst(runner, dequantized(quantized("gptq4"))) < 1e-3
@@ -60,8 +67,10 @@ def test_ranks_that_cut_through_act_orders_groups_agree(quantized):
 def test_the_reference_ops_agree_and_the_kernels_give_the_same_answer_in_any_batch(quantized, scheme):
     folder = quantized(scheme)
     assert worst(LocalEngine(folder, dtype="float32", disable_custom_kernels=True), dequantized(folder)) < 1e-4
-    alone = LocalEngine(folder, no_prefix_caching=True)
-    assert LocalEngine(folder, max_batch_prefill_tokens=7).run(JOBS) == [alone.run([job])[0] for job in JOBS]
+    alone = LocalEngine(folder, dtype="float16", no_prefix_caching=True)
+    assert LocalEngine(folder, dtype="float16", max_batch_prefill_tokens=7).run(JOBS) == [
+        alone.run([job])[0] for job in JOBS
+    ]
 
 
 def test_an_early_gptq_checkpoint_with_zero_biases_and_its_config_apart_loads(quantized, tmp_path):

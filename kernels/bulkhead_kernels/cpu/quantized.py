@@ -1,8 +1,8 @@
 """Matrix product by quantised weights: float32 [rows, in] to [rows, out, rounded up to a panel].
 
 Codes are packed as [panels, columns / n, PANEL], n to an element, and scales and zeros as [panels, groups, PANEL]. For
-integer weights, each slice of each row of x is rounded to int16 with a scale of its own, which is finer than float16
-for all but its smallest values.
+integer weights in a 16-bit model, each slice of each row of x is rounded to int16 with a scale of its own, which is
+finer than float16 for all but its smallest values.
 """
 
 import numpy as np
@@ -31,7 +31,7 @@ class QuantizedPanels:
         size = weight.group_size
         starts = [group + offset for group in range(0, weight.columns, size) for offset in range(0, size, SLICE)]
         self.bounds = np.array([*starts, weight.columns])
-        self.like_x = np.empty(0, np.float32 if weight.kind == "fp8" else np.int16)
+        self.like_x = np.empty(0, np.float32 if weight.kind == "fp8" or weight.dtype == torch.float32 else np.int16)
         self.nbytes = sum(a.nbytes for a in (self.codes, self.scales, self.zeros, self.order) if a is not None)
 
     def multiply(self, x: Array, bias: Array) -> Array:

@@ -1,7 +1,7 @@
 """A tile of outputs over one slice of quantised weights: at most SLICE columns, all of one group.
 
-Integer weights are multiplied by int16 activations, two columns in each 32-bit lane, and summed exactly. FP8 weights
-are widened to float32 and summed in index order. Either way an output does not depend on which tile computes it.
+With int16 activations, two columns in each 32-bit lane are multiplied and summed exactly. With float32 ones, weights
+are widened and summed in index order. Either way an output does not depend on which tile computes it.
 """
 
 from typing import Any
@@ -57,10 +57,11 @@ def _widen_fp8(builder: Any, codes: Any) -> Any:
     return builder.fmul(floats, ir.Constant(_FLOATS, 2.0**112))
 
 
-def _emit_tile(builder: Any, rows: int, panels: int, dtypes: tuple[Any, Any], args: Any) -> None:
+def _emit_tile(builder: Any, rows: int, panels: int, dtypes: tuple[Any, Any, Any], args: Any) -> None:
     out, x, measures, codes, scales, zeros = (cgutils.unpack_tuple(builder, matrix) for matrix in args[:6])
     fp8, bits = dtypes[0] == types.uint8, 4 if dtypes[0] == types.uint32 else 8
     columns = 1 if fp8 else 32 // bits  # in one element of the codes
+    paired = dtypes[2] == types.int16
 
     def element(matrix: Any, row: int, column: Any) -> Any:
         return builder.gep(matrix[0], [builder.add(builder.mul(_index(row), matrix[1]), column)])
@@ -68,23 +69,30 @@ def _emit_tile(builder: Any, rows: int, panels: int, dtypes: tuple[Any, Any], ar
     def of_vector(matrix: Any, vector: int, offset: Any = _index(0)) -> Any:  # noqa: B008
         return element(matrix, vector // 2, builder.add(offset, _index(vector % 2 * NATIVE_LANES)))
 
+    def zero_of(vector: int) -> Any:
+        return builder.uitofp(_load(builder, of_vector(zeros, vector), _BYTES), _FLOATS)
+
+    def weight_of(line: Any, vector: int, field: int) -> Any:
+        if fp8:
+            return _widen_fp8(builder, _load(builder, line, _BYTES))
+        shift = ir.Constant(_WORDS, field // 2 * bits + field % 2 * 16)
+        mask = ir.Constant(_WORDS, (2**bits - 1) * (0x10001 if paired else 1))
+        code = builder.and_(builder.lshr(_load(builder, line, _WORDS), shift), mask)
+        return code if paired else builder.fsub(builder.sitofp(code, _FLOATS), zero_of(vector))
+
     vectors = range(2 * panels)
-    nothing = ir.Constant(_FLOATS if fp8 else _WORDS, None)
+    nothing = ir.Constant(_WORDS if paired else _FLOATS, None)
     sums = {(row, vector): cgutils.alloca_once_value(builder, nothing) for row in range(rows) for vector in vectors}
     with cgutils.for_range(builder, builder.udiv(args[6], _index(columns))) as loop:
         lines = [of_vector(codes, vector, builder.mul(loop.index, _index(PANEL))) for vector in vectors]
         for line in lines[:: 1 if NATIVE_LANES == 16 and not fp8 else 2]:
             emit_prefetch(builder, builder.gep(line, [_index(_AHEAD if fp8 else _AHEAD // 4)]))
-        for field in range(1 if fp8 else columns // 2):
-            if fp8:
-                weights = [_widen_fp8(builder, _load(builder, line, _BYTES)) for line in lines]
-            else:
-                shift, mask = ir.Constant(_WORDS, field * bits), ir.Constant(_WORDS, (2**bits - 1) * 0x10001)
-                weights = [builder.and_(builder.lshr(_load(builder, line, _WORDS), shift), mask) for line in lines]
-            column = builder.add(builder.mul(loop.index, _index(columns)), _index(2 * field))
+        for field in range(0, columns, 1 + paired):
+            weights = [weight_of(line, vector, field) for vector, line in enumerate(lines)]
+            column = builder.add(builder.mul(loop.index, _index(columns)), _index(field))
             for row in range(rows):
-                scalar = _load(builder, element(x, row, column), FLOAT if fp8 else INT32)
-                value, add = emit_splat(builder, scalar, NATIVE_LANES), emit_fma if fp8 else _add_pair_products
+                scalar = _load(builder, element(x, row, column), INT32 if paired else FLOAT)
+                value, add = emit_splat(builder, scalar, NATIVE_LANES), _add_pair_products if paired else emit_fma
                 for vector, weight in enumerate(weights):
                     builder.store(add(builder, value, weight, builder.load(sums[row, vector])), sums[row, vector])
         body = builder.block
@@ -92,7 +100,7 @@ def _emit_tile(builder: Any, rows: int, panels: int, dtypes: tuple[Any, Any], ar
 
     for vector in vectors:
         scale = emit_read(builder, of_vector(scales, vector), dtypes[1], NATIVE_LANES)
-        zero = builder.uitofp(_load(builder, of_vector(zeros, vector), _BYTES), _FLOATS)
+        zero = zero_of(vector)
         for row in range(rows):
             unit, minus_sum = (
                 emit_splat(builder, builder.load(element(measures, row, _index(i))), NATIVE_LANES) for i in (0, 1)
@@ -100,7 +108,7 @@ def _emit_tile(builder: Any, rows: int, panels: int, dtypes: tuple[Any, Any], ar
             total = builder.load(sums[row, vector])
             if fp8:
                 total = builder.fmul(total, ir.Constant(_FLOATS, 256.0))
-            else:
+            elif paired:
                 total = emit_fma(builder, zero, minus_sum, builder.sitofp(total, _FLOATS))
             target = builder.bitcast(element(out, row, _index(vector * NATIVE_LANES)), _FLOATS.as_pointer())
             result = emit_fma(builder, total, builder.fmul(scale, unit), builder.load(target, align=4))
@@ -116,7 +124,7 @@ def add_slice(_: Any, shape: Any, out: Any, x: Any, measures: Any, codes: Any, s
     """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        dtypes = (codes[0].dtype, scales[0].dtype)
+        dtypes = (codes[0].dtype, scales[0].dtype, x[0].dtype)
         emit_shapes(builder, args[0], _SHAPES, lambda rows, panels: _emit_tile(builder, rows, panels, dtypes, args[1:]))
 
     return types.void(types.intp, out, x, measures, codes, scales, zeros, types.intp), emit
