@@ -62,7 +62,7 @@ def _time_workloads(
     device: str, workloads: list[Workload], weight_bytes: int, generate: Callable[[Workload], None]
 ) -> None:
     for workload in workloads:
-        generate(workload._replace(new=2))
+        generate(workload._replace(streams=min(workload.streams, 32), new=2))
         rate = workload.streams * workload.new / _seconds(device, generate, workload)
         bandwidth = {"weights GB/s": rate * weight_bytes / 1e9} if workload.streams == 1 else {}
         announce(**{"workload": workload.name, "tokens/s": rate} | bandwidth)
@@ -111,9 +111,10 @@ def speed(device: str, _model: str, folder: str, variant: str) -> None:
 
     _time_workloads(device, _WORKLOADS[device], sum(product.weight_bytes for product in products), generate)
     for workload in _WORKLOADS[device][::3]:
+        sample = workload._replace(streams=min(workload.streams, 128), new=workload.new // 8 + 1)
         with torch.profiler.profile() as profile:
-            generate(workload._replace(new=workload.new // 8 + 1))
-        print(f"Where the time goes in {workload.name}, at an eighth of its length:")
+            generate(sample)
+        print(f"Where the time goes in {sample}:")
         print(profile.key_averages().table(sort_by=f"self_{device}_time_total", row_limit=15))
 
 

@@ -31,8 +31,8 @@ def engine(small, settings, fault_file, sockets):
 
 @pytest.mark.parametrize("fault", ["device-side assert", "illegal access"])
 def test_a_stream_goes_on_after_a_real_fault(engine, fault_file, fault):
-    expected, restarts = engine.run([JOB]), engine.totals.restarts
+    expected, restarts = engine.run([JOB]), engine.totals.restarts.total()
     fault_file.write_text(fault)
     assert engine.run([JOB]) == expected
     assert not fault_file.exists()
-    assert engine.totals.restarts == restarts + 1
+    assert engine.totals.restarts.total() == restarts + 1

@@ -69,7 +69,7 @@ def host_reads(device):
 def test_a_step_reads_nothing_but_the_tokens_of_the_step_before_and_those_after_its_launch(
     graphed, device, monkeypatch, with_graphs
 ):
-    engine, events = graphed(), []
+    engine, events = graphed(speculate=0), []
     if not with_graphs:
         engine.runner.graphs = None
     wait, run = Drawn.wait, engine.runner.run
@@ -80,8 +80,8 @@ def test_a_step_reads_nothing_but_the_tokens_of_the_step_before_and_those_after_
         events.append("read")
         return tokens
 
-    def launch(plan):
-        yield from run(plan)
+    def launch(*step):
+        yield from run(*step)
         events.append("launch")
 
     monkeypatch.setattr(Drawn, "wait", wait_for_copies)
