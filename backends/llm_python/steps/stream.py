@@ -11,6 +11,7 @@ from llm_python.steps.timeline import Timeline
 from llm_python.steps.triton import Responder
 
 _LOST_RECEIPT_SECONDS = 5
+_FULL_CHUNK = 8  # tokens
 
 
 class Stream:
@@ -47,13 +48,15 @@ class Stream:
             merged.cached_tokens, merged.prompt = update.cached_tokens, update.prompt
             self._urgent = self._hurried
 
-    def is_due(self, now: float, interval: float, heartbeat: float) -> bool:
+    def is_due(self, now: float, interval: float, interval_when_full: float, heartbeat: float) -> bool:
         """A first token and the end go at once."""
         waited = now - self._sent_at
         if not self.open:
             return True
         if self.awaits_receipt:
             return waited > _LOST_RECEIPT_SECONDS
+        if waited >= interval_when_full and any(len(update.tokens) >= _FULL_CHUNK for update in self._unsent.values()):
+            interval = interval_when_full
         return self._urgent or waited >= (interval if self._unsent and self._hurried else heartbeat)
 
     def send(self, now: float, side_url: str) -> None:

@@ -135,16 +135,19 @@ class Switchboard:
 
     def _send_due(self, now: float) -> None:
         device = self.supervisor.fleet.setup.device
-        spacing = self.supervisor.fleet.running * _SECONDS_PER_CHUNK[device]
-        interval = min(max(spacing, _SHORTEST_INTERVAL[device]), _LONGEST_INTERVAL)
+        intervals = self._interval(device), self._interval("cuda")  # a full chunk repays its cost on any device
         heartbeat = max(_HEARTBEAT_SECONDS, len(self._streams) * _SECONDS_PER_CHUNK[device] / 2)
-        for stream in [stream for stream in self._streams.values() if stream.is_due(now, interval, heartbeat)]:
+        for stream in [stream for stream in self._streams.values() if stream.is_due(now, *intervals, heartbeat)]:
             with stream.responder.guard():
                 stream.send(now, self._receipts.url)
             if stream.responder.done:
                 for index in list(stream.open):
                     self._close(stream, index, "cancelled")
                 del self._streams[stream.key]
+
+    def _interval(self, device: str) -> float:
+        spacing = self.supervisor.fleet.running * _SECONDS_PER_CHUNK[device]
+        return min(max(spacing, _SHORTEST_INTERVAL[device]), _LONGEST_INTERVAL)
 
     def _report_occupancy(self) -> None:
         if self._ticket and (occupancy := Occupancy(len(self._lines), self._ticket.serial)) != self._told:
