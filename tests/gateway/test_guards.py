@@ -108,6 +108,7 @@ def test_a_body_of_unknown_length_is_held_to_the_limit(guarded):
 def test_without_the_key_only_health_answers(guarded):
     paths = guarded.get("/openapi.json").json()["paths"]
     assert len(paths) > 15
+    assert "/openapi.json" in guarded.get("/docs").text
     routes = [(method, path) for path in paths for method in paths[path]]
     for method, path in [*routes, ("get", "/docs"), ("get", "/openapi.json"), ("get", "/nowhere")]:
         for key in ("", "Bearer sesam", "Bearer sésame", "Basic sesame"):

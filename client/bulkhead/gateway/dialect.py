@@ -17,7 +17,7 @@ from starlette.types import Receive, Scope, Send
 from bulkhead.gateway.upstream import Upstream
 from llm_python.contract.errors import BulkheadError, InvalidRequestError, explain, quote
 from llm_python.contract.limits import MAX_ROWS
-from llm_python.contract.options import Options
+from llm_python.contract.options import Integer, Options, Real
 from llm_python.contract.results import Health, Info
 
 Entry = TypeVar("Entry")
@@ -69,6 +69,27 @@ class Body(BaseModel):
         """The fields that stand for one of the ensemble's options each."""
         given = {names.get(name, name): value for name, value in self if value is not None and name not in _OWN_MEANING}
         return {name: value for name, value in given.items() if name in Options.model_fields}
+
+
+class SamplingFields(Body):
+    """Those that OpenAI's dialect and SGLang's spell alike."""
+
+    temperature: Real | None = None
+    top_p: Real | None = None
+    top_k: Integer | None = None
+    min_p: Real | None = None
+    repetition_penalty: Real | None = None
+    presence_penalty: Real | None = None
+    frequency_penalty: Real | None = None
+    logit_bias: dict[str, Real] | None = None
+    seed: Integer | None = None
+    n: Integer = 1
+    stop: str | Texts | None = None
+    stop_token_ids: Ids | None = None
+    ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
+    json_schema: dict[str, Any] | str | None = None
+    regex: str | None = None
 
 
 Parsed = TypeVar("Parsed", bound=Body)

@@ -18,6 +18,7 @@ from bulkhead.gateway.dialect import (
     EventStream,
     Exchange,
     Ids,
+    SamplingFields,
     Texts,
     answer,
     documented,
@@ -26,35 +27,19 @@ from bulkhead.gateway.dialect import (
 from bulkhead.gateway.upstream import Ask
 from bulkhead.wire import Generation, Prompt
 from llm_python.contract.errors import InvalidRequestError
-from llm_python.contract.options import Integer, Real
+from llm_python.contract.options import Integer
 from llm_python.contract.results import TokenDetail
 
 Scored = tuple[float | None, int, str | None]
 
 
-class SglangSampling(Body):
+class SglangSampling(SamplingFields):
     max_new_tokens: Integer | None = None
     min_new_tokens: Integer | None = None
-    temperature: Real = 1
-    top_p: Real | None = None
-    top_k: Integer | None = None
-    min_p: Real | None = None
-    repetition_penalty: Real | None = None
-    presence_penalty: Real | None = None
-    frequency_penalty: Real | None = None
-    logit_bias: dict[str, Real] | None = None
     sampling_seed: Integer | None = None
-    seed: Integer | None = None
-    n: Integer = 1
-    stop: str | Texts | None = None
-    stop_token_ids: Ids | None = None
     stop_regex: list[str] = Field([], max_length=0, description="The frontend sends an empty list.")
     no_stop_trim: bool = False
-    json_schema: str | dict[str, Any] | None = None
-    regex: str | None = None
     ebnf: str | None = None
-    ignore_eos: bool | None = None
-    skip_special_tokens: bool | None = None
     spaces_between_special_tokens: bool = Field(True, description="As in SGLang, no effect with a fast tokenizer.")
 
 
@@ -260,7 +245,8 @@ def _rows(request: SglangRequest, request_id: str) -> tuple[list[_Row], bool]:
     for prompt, rid, sampling, image, scored, start, top in zip(prompts, *map(each, names), strict=True):
         if start < -1:
             raise InvalidRequestError(f"logprob_start_len is {start}: it should be at least -1")
-        options = sampling.options(SGLANG.names) | {
+        options = {"temperature": 1} | sampling.options(SGLANG.names)
+        options |= {
             "default_max_tokens": 128,
             "image": _data_urls(image),
             "return_log_probs": scored,

@@ -14,7 +14,7 @@ from bulkhead.gateway.dialect import (
     Current,
     Dialect,
     Exchange,
-    Ids,
+    SamplingFields,
     Texts,
     UnknownModelError,
     answer,
@@ -22,7 +22,7 @@ from bulkhead.gateway.dialect import (
 )
 from bulkhead.wire import Generation
 from llm_python.contract.errors import BulkheadError
-from llm_python.contract.options import Integer, Real
+from llm_python.contract.options import Integer
 from llm_python.contract.results import Info
 
 LABEL = "A label for the client's own use."
@@ -37,30 +37,14 @@ class StreamOptions(Body):
     include_obfuscation: Literal[False] = False
 
 
-class SamplingRequest(Body):
+class SamplingRequest(SamplingFields):
     model: str = ""
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     max_tokens: Integer | None = None
     min_tokens: Integer | None = None
-    n: Integer = 1
-    temperature: Real | None = None
-    top_p: Real | None = None
-    top_k: Integer | None = None
-    min_p: Real | None = None
-    repetition_penalty: Real | None = None
-    presence_penalty: Real | None = None
-    frequency_penalty: Real | None = None
-    logit_bias: dict[str, Real] | None = None
-    seed: Integer | None = None
-    stop: str | Texts | None = None
-    stop_token_ids: Ids | None = None
-    ignore_eos: bool | None = None
-    skip_special_tokens: bool | None = None
     cache_salt: str | None = None
     watermark: bool | None = None
-    json_schema: dict[str, Any] | str | None = None
-    regex: str | None = None
     choices: Texts | None = None
     user: str = Field("", description=LABEL)
 
