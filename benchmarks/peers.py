@@ -64,11 +64,8 @@ async def _measure(arguments: argparse.Namespace, flags: list[str]) -> Medians:
                 bodies = workload.bodies(workload.streams, chance)
                 for entry, values in rates.items():
                     # The two ways into one Bulkhead must not find each other's prompts in its cache.
-                    values.append(
-                        await rate(
-                            entry.run, [b | {"prompt": f"{entry.name == _OURS[0]:d}{b['prompt']}"} for b in bodies]
-                        )
-                    )
+                    mark = "1" if entry.name == _OURS[0] else "0"
+                    values.append(await rate(entry.run, [body | {"prompt": mark + body["prompt"]} for body in bodies]))
             for entry, values in rates.items():
                 print(f"{name:8}{entry.name:16}", *(f"{value:7.1f}" for value in values), flush=True)
                 medians[entry.name][name] = max(medians[entry.name].get(name, 0), statistics.median(values))

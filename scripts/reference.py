@@ -71,8 +71,8 @@ or two different values for one, is an error.
 They live in `model_repository/llm/1/model.json`, a JSON object whose `format_version` is {settings.FORMAT_VERSION}. \
 Each is also a variable
 (`BULKHEAD_MODEL_ID`) and a flag of `serve`, `init` and `doctor` (`--model-id`). Flags override variables, which
-override the file. An unknown key is an error. Addresses and ports apply only to `serve`; the stock tritonserver takes
-its own flags.
+override the file. An unknown key is an error. Those from `json_output` on belong to `serve` and the gateway, and have
+no place in the file; the stock tritonserver takes its own flags.
 
 {_table(("Setting", "Values", "Default", "Meaning"), setting_rows)}
 `BULKHEAD_CACHE` (by default `~/.cache/bulkhead`) must be writable. It holds model records, compiled kernels and passed

@@ -40,6 +40,8 @@ def past_the_limits() -> dict[str, Case]:
         "biases": _json("logit_bias is .*at most 16384", logit_bias=dict.fromkeys(range(listed), 1)),
         "resumed tokens": _json("resume_ids has 600000 tokens", resume_ids=[1] * 600_000),
         "alternatives": _json("top_logprobs is 1000000: .* 64", top_logprobs=10**6),
+        "alternatives in all": _json("alternatives at once", top_logprobs=64, num_return_sequences=20, max_tokens=2000),
+        "biases in all": _json("over all sequences", stop_token_ids=[1] * 16384, num_return_sequences=20),
         "sequences": _case("num_return_sequences is 129: .* 128", num_return_sequences=129),
         "messages": _messages("16385 messages: the limit is 16384", [{"role": "user", "content": ""}] * 16385),
         "rows": ({"text_input": [["a"]] * (limits.MAX_ROWS + 1)}, "batch-size must be <= 256"),

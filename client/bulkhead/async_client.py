@@ -13,7 +13,7 @@ from tritonclient.utils import InferenceServerException
 
 from bulkhead import wire
 from bulkhead.wire import Generation, Messages, Prompt
-from llm_python.contract.errors import BulkheadError, OverloadedError, UnavailableError
+from llm_python.contract.errors import BulkheadError, InvalidRequestError, OverloadedError, UnavailableError
 from llm_python.contract.results import PROBE_PARAMETER, Health, Info, Probe, Reading
 
 Reply = TypeVar("Reply")
@@ -146,15 +146,27 @@ class AsyncClient:
     async def _patiently(
         self, number: int, prompt: Prompt, options: Mapping[str, Any]
     ) -> tuple[int, Generation | BulkheadError]:
-        pause = 0.05
+        pause, refused = 0.05, False
         while True:
             try:
                 return number, wire.whole([part async for part in self.request(prompt, options, stream=False)])
             except OverloadedError:
                 await asyncio.sleep(pause * random.uniform(0.5, 1.5))
                 pause = min(2 * pause, 2)
+            except wire.TritonError as error:
+                if not await self._is_ready():
+                    return number, error
+                if refused:  # twice, by a server that works: it is this request, such as one too large for /dev/shm
+                    return number, InvalidRequestError(str(error))
+                refused = True
             except BulkheadError as error:
                 return number, error
+
+    async def _is_ready(self) -> bool:
+        try:
+            return (await self.health()).state == "ready"
+        except BulkheadError:
+            return False
 
     async def _call(self, inputs: list[Any], parameters: dict[str, Any] | None = None) -> AsyncGenerator[Any, None]:
         async def one_request() -> AsyncIterator[dict[str, Any]]:

@@ -105,7 +105,9 @@ def tritonserver(context: typer.Context) -> None:
 
 
 @app.command()
-@_with_settings
+@with_flags(
+    Settings, settings.ALIASES, [name for name in Settings.model_fields if name not in settings.LAUNCHER_SETTINGS]
+)
 def init(
     flags: Flags,
     folder: Annotated[Path, typer.Argument(help="Where to write model_repository/ and backends/.")],

@@ -18,7 +18,7 @@ import psutil
 from bulkhead.tritonserver import Tritonserver
 from llm_python.contract import drain, lifetime
 
-_STOPPED_CHECKS = 12
+_BAD_CHECKS = 12
 _DRAIN_SECONDS = 600
 _UNLOAD_SECONDS = 5  # Triton would wait out its whole timeout for idle clients, and for requests that are long gone
 
@@ -64,7 +64,7 @@ class ServerProcess:
         )
         self._root = psutil.Process(self._process.pid)
         self._stubs: list[psutil.Process] = []
-        self._stopped_checks = 0
+        self._bad_checks = 0
         self._reader = threading.Thread(target=self._read, args=(on_line,), daemon=True)
         self._reader.start()
 
@@ -88,12 +88,11 @@ class ServerProcess:
         if not loaded:
             self.note_stubs()
         statuses = {_status(process) for process in (self._root, *self._stubs)}
-        self._stopped_checks = self._stopped_checks + 1 if psutil.STATUS_STOPPED in statuses else 0
-        if self._stopped_checks > _STOPPED_CHECKS:
-            return "it or one of its Python stubs was stopped by a signal"
-        if self.ending or (loaded and psutil.STATUS_ZOMBIE in statuses):
-            return self.ending or "it or one of its Python stubs died"
-        return None
+        self._bad_checks = self._bad_checks + 1 if statuses & {psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE} else 0
+        lasting = self._bad_checks > _BAD_CHECKS  # while models load, Triton may end a stub itself
+        if self.ending or (psutil.STATUS_ZOMBIE in statuses and (loaded or lasting)):
+            return self.ending or "one of its Python stubs died"
+        return "it or one of its Python stubs was stopped by a signal" if lasting else None
 
     async def stop(self, signals: Signals) -> None:
         """Lets open streams end and then the models unload, unless a second signal comes. `kill` must follow."""

@@ -43,7 +43,8 @@ class Tritonserver:
 
     def command(self, arguments: Sequence[str]) -> list[str]:
         """The arguments, after a default for each flag that they do not set."""
-        key = f"{_LOCKED_APIS}:admin-key={secrets.token_hex(16)}"
+        # Anyone on this machine can read a command line, but no header can carry a line break.
+        key = f"{_LOCKED_APIS}:admin-key=no\n{secrets.token_hex(16)}"
         defaults = [
             f"--backend-directory={self._backend_directory()}",
             *(f"--{protocol}-address={LOOPBACK}" for protocol in ("http", "grpc", "metrics")),

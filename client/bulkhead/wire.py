@@ -62,7 +62,7 @@ def encode_request(prompt: Prompt, options: Mapping[str, Any], stream: bool) -> 
             fixed["prompt_format"] = "messages" if any(isinstance(item, Mapping) for item in prompt[:1]) else "ids"
             prompt = json.dumps(list(prompt), ensure_ascii=False)
         text_input = text_tensor("text_input", prompt)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, KeyError) as error:
         raise InvalidRequestError(f"the prompt is {quote(prompt)}: not text, messages or token ids ({error})") from None
     checked = parse_options([{"exclude_input_in_output": True, **options, "image": _read(options.get("image"))}, fixed])
     inputs = [text_input, text_tensor("sampling_parameters", checked.to_json())]
@@ -104,7 +104,11 @@ def whole(parts: Sequence[Generation]) -> Generation:
     return parts[0]
 
 
+class TritonError(UnavailableError):
+    """Triton's own, which does not say whether the server or the request is at fault."""
+
+
 def typed_error(error: InferenceServerException | grpc.RpcError, url: str) -> BulkheadError:
     if isinstance(error, grpc.RpcError):
         return UnavailableError(f"no connection to {url}; is `bulkhead serve` running? ({error.details()})")
-    return from_wire(error.message()) or UnavailableError(f"the server at {url} says: {error.message()}")
+    return from_wire(error.message()) or TritonError(f"the server at {url} says: {error.message()}")

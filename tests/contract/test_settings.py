@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from llm_python.contract.channel import is_private, private_folder
 from llm_python.contract.errors import BulkheadError, InvalidRequestError, SetupError, from_wire
 from llm_python.contract.settings import Settings, load_settings
 from testbed.server import ROOT
@@ -58,3 +59,15 @@ def test_an_error_keeps_its_kind_through_triton_and_carries_no_raw_control_chara
 def test_the_reference_page_is_what_the_declarations_say():
     page = subprocess.check_output([sys.executable, ROOT / "scripts/reference.py", "--print"], text=True)
     assert page == (ROOT / "docs/reference.md").read_text(), "run scripts/reference.py"
+
+
+def test_the_api_key_is_never_written_to_a_file():
+    assert "secret" not in Settings(api_key="secret").to_file()
+
+
+def test_a_request_cannot_point_a_side_channel_anywhere_else():
+    folder = private_folder()
+    folder.rmdir()
+    assert is_private(f"ipc://{folder}/side", "side")
+    for url in (f"ipc://{folder}{'x' * 200}/side", f"ipc://{folder}/other", "ipc:///run/side", "tcp://127.0.0.1:1"):
+        assert not is_private(url, "side")

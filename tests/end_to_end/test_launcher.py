@@ -85,8 +85,10 @@ def test_while_loading_it_is_live_but_not_ready_and_ctrl_c_works(serve):
 
 def test_a_lost_stub_or_tritonserver_gives_a_prompt_error_and_a_restart(serve):
     with contextlib.closing(serve(pause=0.01)) as server:
-        wait_until(lambda: server.processes("llm_python.worker"))
-        stub(server, "llm").kill()  # during load too
+        for restarts, name in enumerate(("llm", "postprocessing"), 1):  # during load too
+            wait_until(lambda: server.processes("llm_python.worker"))
+            stub(server, name).kill()
+            wait_until(lambda: server.log.count("restarting tritonserver") == restarts)  # noqa: B023
         server.wait_ready()
         expected = undisturbed(server.client, "Again", **seeded(1, 10))
         victims = [(name, signal.SIGKILL) for name in ("preprocessing", "llm", "postprocessing", None)]

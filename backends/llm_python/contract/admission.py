@@ -6,7 +6,15 @@ from collections.abc import Collection, Iterable, Sequence
 
 from llm_python.contract.errors import InvalidRequestError, OverloadedError, quote
 from llm_python.contract.jobs import Job, Sampling
-from llm_python.contract.limits import MAX_IMAGE_BYTES, MAX_IMAGES, MAX_LISTED_TOKENS, MAX_OPEN_IMAGE_BYTES, Limits
+from llm_python.contract.limits import (
+    MAX_ALTERNATIVES_HELD,
+    MAX_IMAGE_BYTES,
+    MAX_IMAGES,
+    MAX_LISTED_IN_ALL,
+    MAX_LISTED_TOKENS,
+    MAX_OPEN_IMAGE_BYTES,
+    Limits,
+)
 from llm_python.contract.options import Options
 
 
@@ -36,6 +44,29 @@ def check_images(images: Sequence[bytes], limits: Limits) -> None:
         raise InvalidRequestError(f"the prompt has {len(images)} images: the limit is {MAX_IMAGES}")
     if (size := sum(map(len, images))) > MAX_IMAGE_BYTES:
         raise InvalidRequestError(f"the prompt's images are {size} bytes: the limit is {MAX_IMAGE_BYTES}")
+
+
+def check_whole(rows: Sequence[tuple[Options, list[Job]]]) -> None:
+    """Bounds what grows with a request's rows and sequences together, and would keep others waiting."""
+    if len(rows) > 1 and any(options.resume_ids for options, _ in rows):
+        raise InvalidRequestError(f"the request has {len(rows)} rows: resume_ids allows only 1")
+    listed = held = 0
+    for options, jobs in rows:
+        listed += len(jobs) * (
+            len(options.logit_bias) + len(options.stop_token_ids) + sum(map(len, options.bad_word_ids))
+        )
+        tokens = sum(len(job.prompt) * job.score_prompt + job.max_tokens * (not options.stream) for job in jobs)
+        held += tokens * options.top_logprobs
+    if listed > MAX_LISTED_IN_ALL:
+        raise InvalidRequestError(
+            f"logit_bias, stop_token_ids and bad words list {listed} tokens over all sequences: the limit is "
+            f"{MAX_LISTED_IN_ALL}"
+        )
+    if held > MAX_ALTERNATIVES_HELD:
+        raise InvalidRequestError(
+            f"top_logprobs asks for {held} alternatives at once: the limit is {MAX_ALTERNATIVES_HELD}; stream the "
+            "answer, or ask for fewer"
+        )
 
 
 def too_long(length: object, limits: Limits) -> InvalidRequestError:
@@ -89,7 +120,11 @@ def _check_lengths(prompt: int, options: Options, limits: Limits) -> int:
     if prompt > limits.max_input_tokens:
         raise too_long(prompt, limits)
     room = limits.max_total_tokens - prompt
-    max_tokens = options.max_tokens or min(max(options.default_max_tokens, options.min_tokens), room)
+    default = options.default_max_tokens
+    if options.top_logprobs and not options.stream:
+        held = MAX_ALTERNATIVES_HELD // options.top_logprobs - prompt * options.prompt_logprobs
+        default = min(default, max(held // options.num_return_sequences, 1))
+    max_tokens = options.max_tokens or min(max(default, options.min_tokens), room)
     if max_tokens > room:
         raise InvalidRequestError(
             f"max_tokens is {quote(max_tokens)}: after a prompt of {prompt} tokens the limit is {room} "

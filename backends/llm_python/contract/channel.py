@@ -3,6 +3,7 @@
 Between machines they use TCP, encrypted under a secret key. A peer that does not know it cannot even connect.
 """
 
+import re
 import tempfile
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -32,7 +33,8 @@ def endpoint(folder: Path, name: str) -> str:
 def is_private(url: str, name: str) -> bool:
     """Whether a URL that came in a tensor names one of our own sockets. No request may point us anywhere else."""
     path = Path(url.removeprefix("ipc://"))
-    return url == endpoint(Path(tempfile.gettempdir(), path.parent.name), name) and path.parent.match("bulkhead-*")
+    ours = re.fullmatch(r"bulkhead-\w{8}", path.parent.name, re.ASCII)
+    return bool(ours) and url == endpoint(Path(tempfile.gettempdir(), path.parent.name), name)
 
 
 def new_secret() -> str:

@@ -12,6 +12,11 @@ from llm_python.contract.errors import SetupError, explain, quote
 
 FORMAT_VERSION = 1
 ALIASES = {"tensor_parallel_size": "num_shard"}
+LAUNCHER_SETTINGS = (
+    *("hostname", "port", "api_key", "cors_allow_origin", "payload_limit", "json_output"),
+    *("http_port", "grpc_port", "metrics_port"),
+)
+"""These belong to `serve` and the gateway. A model repository has no use for them."""
 _PREFIX = "BULKHEAD_"
 
 Port = Annotated[int, Field(ge=1, le=65535)]
@@ -100,8 +105,8 @@ class Settings(BaseModel):
         return self.ranks * self.replicas
 
     def to_file(self) -> str:
-        """model.json: the model, and whatever else differs from the defaults."""
-        values = self.model_dump(mode="json", exclude_defaults=True)
+        """model.json: the model, and whatever else the backend needs that differs from the defaults."""
+        values = self.model_dump(mode="json", exclude_defaults=True, exclude=set(LAUNCHER_SETTINGS))
         return json.dumps({"format_version": FORMAT_VERSION, "model_id": self.model_id, **values}, indent=2) + "\n"
 
 
@@ -133,6 +138,8 @@ def _read(file: Path) -> dict[str, Any]:
         raise SetupError(f"cannot read {file}: {error}") from None
     if not isinstance(values, dict):
         raise SetupError(f"{file} should hold a JSON object, not {quote(values)}")
+    if misplaced := [name for name in values if name in LAUNCHER_SETTINGS]:
+        raise SetupError(f"{file} sets {misplaced[0]}, which has no effect there; it is a flag of `bulkhead serve`")
     version = values.pop("format_version", FORMAT_VERSION)
     if version != FORMAT_VERSION:
         raise SetupError(f"{file} has format_version {quote(version)}: this release reads {FORMAT_VERSION}")

@@ -109,8 +109,6 @@ class Answer:
         for update in (update for update in updates if update.sequence in self._open):
             transcript = self._sequences[update.sequence]
             transcript.add(update)
-            if not transcript.finish:
-                self.error = self.error or update.error
             options, row = transcript.options, self._rows[transcript.batch_index]
             if transcript.finish:
                 self._open.remove(update.sequence)
@@ -119,6 +117,8 @@ class Answer:
                 responses += [self._outputs(row)] if all(sibling.finish for sibling in row) else []
             elif transcript.finish or any(transcript.text) or (transcript.tokens and self._shows_tokens(options)):
                 responses.append(self._outputs([transcript]))
+        if self._open:  # an error past a stop string matters only if it has ended other sequences too
+            self.error = next((update.error for update in updates if update.error), None)
         return responses, stopped
 
     def _shows_tokens(self, options: Options) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 from numpy.typing import NDArray
 
-from llm_python.contract.admission import admit, too_long
+from llm_python.contract.admission import admit, check_whole, too_long
 from llm_python.contract.channel import private_folder
 from llm_python.contract.errors import BulkheadError, InvalidRequestError
 from llm_python.contract.events import announce
@@ -75,7 +75,7 @@ class Llm:
             inputs["input_lengths"][:, 0].tolist() if "input_lengths" in inputs else [prompts.shape[1]] * len(prompts)
         )
         parameters = {} if ticket else parameters_of(request)  # preprocessing has merged them already
-        rows, jobs = [], []
+        rows, admitted = [], []
         for number, options in enumerate(read_options(inputs, parameters, len(prompts))):
             length = lengths[number]
             if not 0 <= length <= prompts.shape[1]:
@@ -84,11 +84,13 @@ class Llm:
             if kept > limits.max_input_tokens:
                 raise too_long(kept, limits)
             options = options if ticket else _for_direct_call(options)
-            jobs += admit(prompts[number, length - kept : length].tolist(), options, limits)
+            jobs = admit(prompts[number, length - kept : length].tolist(), options, limits)
+            admitted.append((options, jobs))
             prompt, echo = jobs[-1].prompt, ticket.echoes[number] if ticket else ""
             ends, hurried = (prompt[0], prompt[-CONTEXT_TOKENS:]), options.stream or bool(options.stop_words)
             rows.append(Row(options.to_json(), echo, kept, *ends, jobs[-1].sampling.seed, hurried, options.traceparent))
-        return rows, jobs
+        check_whole(admitted)
+        return rows, [job for _, jobs in admitted for job in jobs]
 
 
 def _for_direct_call(options: Options) -> Options:

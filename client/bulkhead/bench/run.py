@@ -49,7 +49,8 @@ async def bench(endpoint: Endpoint, name: str, concurrency: str, rate: str, requ
     loads += [(f"{n:g} a second", max(4, int(n * _RATE_SECONDS)), partial(endpoint.at_rate, rate=n)) for n in rates]
     levels: list[Level] = []
     async with endpoint:
-        if refusal := (await endpoint.time({"prompt": "Warm up", "max_tokens": 8})).error:
+        greeting = {"messages": [{"role": "user", "content": "Hello"}]} if workload.chats else {"prompt": "Hello"}
+        if refusal := (await endpoint.time({**greeting, "max_tokens": 8})).error:
             raise UnavailableError(f"{endpoint.url} failed a first request: {refusal}")
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
         with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:

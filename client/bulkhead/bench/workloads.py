@@ -57,6 +57,7 @@ class Prose:
     prompt_tokens: int
     new_tokens: int
     common_tokens: int = 0
+    chats = False
 
     def bodies(self, count: int, chance: random.Random) -> list[Body]:
         common = passage(self.common_tokens, chance) if self.common_tokens else ""
@@ -69,6 +70,7 @@ class Edit:
     """A function that is to be written again."""
 
     streams: int = 1
+    chats = False
 
     def bodies(self, count: int, chance: random.Random) -> list[Body]:
         prompts = (
@@ -92,6 +94,7 @@ class UsersFile:
             is_chat = isinstance(prompt, list) and any(isinstance(item, dict) for item in prompt)
             named = {"stop" if name == "stop_words" else name: value for name, value in options.items()}
             bodies.append({"messages" if is_chat else "prompt": prompt, **named})
+        self.chats = "messages" in bodies[0]
         self._bodies = itertools.cycle(bodies)
 
     def bodies(self, count: int, chance: random.Random) -> list[Body]:
