@@ -21,7 +21,7 @@ _STREAMS = 16
 def _answer(server: Server, number: int) -> Answer:
     chance = random.Random(number)
     return Background(
-        server.client, passage(chance.randrange(20, 120), chance), **seeded(number, chance.randrange(20, 80))
+        server.client, passage(chance.randrange(20, 60), chance), **seeded(number, chance.randrange(20, 80))
     ).answer()
 
 
@@ -38,11 +38,13 @@ def _strike(server: Server, chance: random.Random, ranks: int) -> str:
     """Waits for a moment of a random kind, signals a random rank, and says what the group was doing."""
     if chance.random() < 0.7:
         wait_until(lambda: server.metric("ready"))
-        time.sleep(chance.choice([0.5, 5]) * chance.random())
+        time.sleep(chance.choice([0.5, 8]) * chance.random())
     else:
         time.sleep(chance.random())
     victim, sign = server.worker(chance.randrange(ranks)), chance.choice([signal.SIGKILL, signal.SIGSTOP])
     moment = "loading" if not server.metric("ready") else "prefill" if server.metric("requests_waiting") else "decode"
+    if not is_running(victim):
+        raise psutil.NoSuchProcess(victim.pid)
     victim.send_signal(sign)
     wait_until(lambda: not is_running(victim))
     return f"{sign.name} in {moment}"
