@@ -19,12 +19,12 @@ SLICE = 256
 """255 * 32767 * SLICE fits in 32 bits."""
 
 ROWS = REGISTERS // 4
-WIDE_ROWS = 2
+WIDE_ROWS = 0 if NATIVE_LANES == 16 else 2
 STAND_INS = {"int8": "int32", "int4": "uint32", "fp8": "uint8"}
 """The dtype of the packed codes tells the tile their kind."""
 
 _SHAPES = [(rows, 1) for rows in range(1, ROWS + 1)] + [(rows, 2) for rows in range(1, WIDE_ROWS + 1)]
-_AHEAD = 4096
+_AHEAD = 8192
 _FLOATS, _WORDS, _SHORTS, _BYTES = (
     ir.VectorType(element, NATIVE_LANES) for element in (FLOAT, INT32, ir.IntType(16), ir.IntType(8))
 )
@@ -80,6 +80,8 @@ def _emit_tile(builder: Any, rows: int, panels: int, dtypes: tuple[Any, Any, Any
         code = builder.and_(builder.lshr(_load(builder, line, _WORDS), shift), mask)
         return code if paired else builder.fsub(builder.sitofp(code, _FLOATS), zero_of(vector))
 
+    for matrix in (scales, zeros):
+        emit_prefetch(builder, of_vector(matrix, 0, _index(16 * PANEL)))
     vectors = range(2 * panels)
     nothing = ir.Constant(_WORDS if paired else _FLOATS, None)
     sums = {(row, vector): cgutils.alloca_once_value(builder, nothing) for row in range(rows) for vector in vectors}
