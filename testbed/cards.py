@@ -69,9 +69,10 @@ def pretending(card: Card) -> Iterator[dict[str, Any]]:
     current_card.cache_clear()
     with (
         mock.patch.object(type(triton.runtime.driver), "active", driver),
-        mock.patch.object(triton.knobs.runtime, "interpret", False),
+        triton.knobs.runtime.scope(),
         mock.patch.object(triton.JITFunction, "run", compile_only),
     ):
+        triton.knobs.runtime.interpret = False
         yield binaries
     current_card.cache_clear()
 
