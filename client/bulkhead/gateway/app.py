@@ -4,7 +4,7 @@ import asyncio
 import urllib.request
 from collections.abc import Callable
 from importlib import metadata
-from typing import Any
+from typing import Any, NotRequired
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -13,11 +13,12 @@ from starlette.exceptions import HTTPException
 from typing_extensions import TypedDict
 
 from bulkhead.gateway import sglang, tgi
-from bulkhead.gateway.dialect import Current, HttpError, answer, documented, parse
+from bulkhead.gateway.dialect import Current, Exchange, HttpError, answer, documented, parse
 from bulkhead.gateway.guard import OPEN_PATHS, Guard
 from bulkhead.gateway.openai import chat, completions, protocol
 from bulkhead.gateway.upstream import Upstream
 from llm_python.contract.errors import UnavailableError, quote
+from llm_python.contract.results import Health
 from llm_python.contract.settings import Settings
 
 _SGLANG_PATHS = ("/model_info", "/get_model_info", "/server_info", "/get_server_info", "/flush_cache")
@@ -27,8 +28,8 @@ router = APIRouter()
 
 class State(TypedDict):
     state: str
-    model: str
-    cause: str
+    model: NotRequired[str]
+    cause: NotRequired[str]
 
 
 @router.post(
@@ -55,14 +56,18 @@ async def generate(exchange: Current) -> Response:
 async def readiness(exchange: Current) -> Response:
     """200 when a request sent now would be served."""
     found = await exchange.health()
-    return answer(found, 200 if found.state == "ready" else 503)
+    return _state(exchange, found, found.state == "ready")
 
 
 @router.get("/health/live", response_model=State, responses={503: {"model": State}})
 async def liveness(exchange: Current) -> Response:
     """200 while the server is working or can be expected to: during loading and recovery too."""
     found = await exchange.health()
-    return answer(found, 503 if found.state == "failed" else 200)
+    return _state(exchange, found, found.state != "failed")
+
+
+def _state(exchange: Exchange, found: Health, good: bool) -> Response:
+    return answer(found if exchange.trusted else State(state=found.state), 200 if good else 503)
 
 
 def read_metrics(url: str) -> bytes:

@@ -104,6 +104,7 @@ class Exchange:
     dialect: Dialect
     body: bytes = field(default=b"", repr=False)
     error: str = ""  # its kind
+    trusted: bool = False  # it has the API key, or there is none
 
     @property
     def upstream(self) -> Upstream:
@@ -119,7 +120,7 @@ class Exchange:
         served = [] if any(name in upstream.names for upstream in self.upstreams) else await self.served()
         self.upstreams = [upstream for upstream in self.upstreams if name in upstream.names] or self.upstreams
         if name not in self.upstream.names:
-            names = ", ".join(repr(info.name) for info in served)
+            names = ", ".join(repr(info.name) for info in served) if self.trusted else "no such model"
             raise UnknownModelError(404, f"model is {quote(name)}: this server has {names} (served_model_name)")
 
     async def health(self) -> Health:

@@ -16,7 +16,7 @@ from bulkhead.gateway.upstream import TRACEPARENT, Upstream
 from llm_python.contract.errors import BulkheadError
 from llm_python.contract.settings import Settings
 
-OPEN_PATHS = ("/health", "/health/live")
+OPEN_PATHS = ("/health", "/health/live")  # a Kubernetes probe cannot take a header from a secret
 _UNLOGGED_PATHS = (*OPEN_PATHS, "/metrics")
 _USABLE_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
@@ -55,7 +55,8 @@ class Guard:
             await send(message)
 
         try:
-            self._admit(path, headers)
+            exchange.trusted = self._has_key(headers)
+            self._admit(scope, headers, exchange.trusted)
             TRACEPARENT.set(headers.get("traceparent", "")[:128])
             if name := QueryParams(scope["query_string"]).get("model"):
                 await exchange.select(name)
@@ -75,14 +76,17 @@ class Guard:
             line = f"{exchange.id} {route} {outcome} in {seconds:.2f} s"
             self._log(line, request_id=exchange.id, path=route, status=status, seconds=seconds)
 
-    def _admit(self, path: str, headers: Headers) -> None:
-        key, limit = self._settings.api_key, self._settings.payload_limit
+    def _has_key(self, headers: Headers) -> bool:
+        key = self._settings.api_key
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        proven = key and scheme.lower() == "bearer" and hmac.compare_digest(token.encode("latin-1"), key.encode())
-        if key and not proven and path not in OPEN_PATHS:
+        return not key or (scheme.lower() == "bearer" and hmac.compare_digest(token.encode("latin-1"), key.encode()))
+
+    def _admit(self, scope: Scope, headers: Headers, trusted: bool) -> None:
+        size, limit = int(headers.get("content-length", 0)), self._settings.payload_limit
+        is_probe = scope["method"] == "GET" and scope["path"] in OPEN_PATHS
+        if not trusted and (not is_probe or size or "transfer-encoding" in headers):
             message = "the API key is missing or wrong; send the header `Authorization: Bearer KEY`"
             raise HttpError(401, message, {"www-authenticate": "Bearer"})
-        size = int(headers.get("content-length", 0))
         if size > limit:
             raise HttpError(413, f"the body is {size} bytes: the limit is {limit} (payload_limit)")
         # Any web page may post a form here. For JSON its browser asks first, and CORS is off.
