@@ -5,11 +5,13 @@ import platform
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
 
 from bulkhead_kernels import cpu, reference
+from bulkhead_kernels.cpu.tasks import list_tasks
 from bulkhead_kernels.ops import BLOCK_SIZE, AttentionLayer, Batch
 from bulkhead_kernels.quantized import random_quantized
 
@@ -118,6 +120,54 @@ def test_attention_matches_its_twin_however_it_is_chunked(dtype, tolerance, head
     assert_close(whole, attend(reference, layer, qkv, [60, 1, 40]), atol=tolerance, rtol=0)
     for chunks in ([1] * 101, [31, 1, 1, 35, 33]):
         assert torch.equal(attend(cpu, layer, qkv, chunks), whole)
+
+
+@pytest.mark.parametrize("window", [512, 170, 40])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_sequences_that_share_blocks_get_what_each_gets_alone(dtype, window):
+    layer = AttentionLayer((0, 3, 5), 24, 0.2, window, torch.empty(512, 0), None, 1e-6, 100, dtype)
+    attention, fresh = cpu.Attention(layer), iter(range(5, 100))
+    # Blocks in common, tokens before this step, and tokens in it.
+    shapes = [(5, 165, 1), (5, 160, 1), (4, 200, 2), (5, 191, 3), (1, 40, 1), (0, 9, 1), (5, 180, 14), (5, 161, 1)] * 2
+    tables = torch.tensor([[b if b < common else next(fresh) for b in range(7)] for common, _, _ in shapes])
+
+    def step(qkv, sequences, spans):
+        slots = [
+            tables[s, p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE for s, p in zip(sequences, spans, strict=True)
+        ]
+        starts, positions = torch.tensor([0, *map(len, spans)]).cumsum(0), torch.cat(spans)
+        return attention(qkv.clone(), Batch(positions, positions, torch.cat(slots), starts, tables[sequences]))
+
+    for number, (_, before, _) in enumerate(shapes):
+        step(torch.randn(before, 216), [number], [torch.arange(before)])
+    spans = [torch.arange(before, before + count) for _, before, count in shapes]
+    inputs = [torch.randn(len(span), 216) for span in spans]
+    alone = [step(qkv, [number], [spans[number]]) for number, qkv in enumerate(inputs)]
+    assert torch.equal(step(torch.cat(inputs), list(range(len(shapes))), spans), torch.cat(alone))
+
+
+def test_neighbours_with_a_common_prefix_share_a_task():
+    tables = np.array([[0, 1, 2, 3], [0, 1, 2, 4], [0, 1, 5, 6], [7, 8, 9, 10], [7, 11, 12, 13]])
+    _, tasks = list_tasks.py_func(np.arange(6), np.full(5, 100), tables, 128, 12)
+    assert tasks.tolist() == [[0, 3, 2], [3, 4, 0], [4, 5, 0]]
+
+
+def test_a_tape_replays_kernels_and_torch_on_new_inputs():
+    first = cpu.Linear(torch.randn(77, 96), None)
+    second = cpu.Linear(random_quantized("int4", (96, 96), 32, True, True, torch.float16, "cpu"), None)
+    x = torch.zeros(3, 96)
+
+    def work():
+        kept = hidden = second(x)
+        for _ in range(3):
+            hidden = cpu.activate(second(hidden), "tanh", False)
+        hidden *= 3
+        return first(hidden + kept)
+
+    replay = cpu.record(work)
+    for _ in range(2):
+        x.normal_()
+        assert torch.equal(replay(), work())
 
 
 @pytest.mark.parametrize("top", [0, 1, 20])

@@ -59,10 +59,17 @@ class Decoder:
         held = {id(matrix): matrix for matrix in (self.embedding, self.positions, self.head, *inner)}
         return sum(matrix.weight_bytes for matrix in held.values() if matrix)
 
-    def forward(self, batch: Batch, cache: list[Attention], images: tuple[Tensor, Tensor] | None = None) -> Tensor:
-        """The last hidden state of each row. `images` names rows, and gives what stands for their tokens' embeddings.
+    def forward(
+        self,
+        batch: Batch,
+        cache: list[Attention],
+        images: tuple[Tensor, Tensor] | None = None,
+        wanted: Tensor | None = None,
+    ) -> Tensor:
+        """The last hidden state of each row, or of the `wanted` ones: the others end with their last key and value.
 
-        `delta` is what the next norm has to add to the residual.
+        `images` names rows, and gives what stands for their tokens' embeddings. `delta` is what the next norm has to
+        add to the residual.
         """
         residual = self._embed(batch.tokens)
         if self.embedding_scale != 1:
@@ -73,7 +80,12 @@ class Decoder:
         delta = self.positions.rows(batch.positions) if self.positions else None
         for layer, attention in zip(self.layers, cache, strict=True):
             x = layer.attention_norm(delta, residual)
-            attended = layer.out(attention(layer.qkv(x), batch))
+            attended = attention(layer.qkv(x), batch)
+            if wanted is not None and layer is self.layers[-1]:
+                attended, x, residual = attended[wanted], x[wanted], residual[wanted]
+                if not len(wanted):
+                    return residual
+            attended = layer.out(attended)
             if layer.mlp_norm:
                 delta = None if self.parallel else _normed(layer.attention_post_norm, self.ranks.sum(attended))
                 x = layer.mlp_norm(delta, residual)

@@ -2,9 +2,12 @@
 
 A step is padded up to the next size with empty sequences, and with rows that belong to none and whose keys and values
 go to a spare slot. An attention op says with `replayable` that it takes those, and reads its batch only on the device.
+
+A module of CPU kernels may have a `record` of its own. That is given every size up to a few rows, so no row is padding.
 """
 
 import dataclasses
+import importlib
 from bisect import bisect_left
 from collections.abc import Callable
 
@@ -20,6 +23,8 @@ Replay = Callable[[], Tensor]
 Recorder = Callable[[Replay], Replay]
 
 SIZES = (1, 2, 4, 8, 16, 24, *range(32, 256, 16), *range(256, 513, 32))
+TAPED_SIZES = tuple(range(1, 17))
+_LARGEST_TAPED_MODEL = 4 * 2**30  # beyond this a tape saves nothing, and a step should show its progress layer by layer
 _LONGEST_CHUNK = 256  # a graph's attention is laid out for decoding, which suits only short prefills
 
 
@@ -44,11 +49,22 @@ def recorder(device: torch.device) -> Recorder | None:
     return record
 
 
+def tape_recorder(setup: Setup, weight_bytes: int) -> Recorder | None:
+    suited = setup.ranks == 1 and not setup.replaced_ops and weight_bytes <= _LARGEST_TAPED_MODEL
+    return getattr(importlib.import_module(setup.kernels), "record", None) if suited else None
+
+
 class Graphs:
     def __init__(
-        self, setup: Setup, forward: Callable[[Batch], Tensor], drawn: Tensor, spare_block: int, record: Recorder
+        self,
+        setup: Setup,
+        forward: Callable[[Batch], Tensor],
+        drawn: Tensor,
+        spare_block: int,
+        record: Recorder,
+        sizes: tuple[int, ...],
     ) -> None:
-        self._sizes = SIZES[: bisect_left(SIZES, setup.step_tokens) + 1]
+        self._sizes = sizes[: bisect_left(sizes, setup.step_tokens) + 1]
         self._spare_slot = spare_block * BLOCK_SIZE
         self._rows = drawn.new_zeros(4 * self._sizes[-1] + 1)
         self._tables = drawn.new_zeros((self._sizes[-1], -(-setup.context // BLOCK_SIZE)))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -73,9 +74,10 @@ class Runner:
         record = graphs.recorder(self.device) if self._replayable else None
         self.blocks, held = blocks, blocks + (record is not None)
         self.cache = [self.ops.Attention(dataclasses.replace(layer, blocks=held)) for layer in self._layers]
-        if record:
+        sizes = graphs.SIZES if record else graphs.TAPED_SIZES
+        if record := record or graphs.tape_recorder(self.setup, self.decoder.weight_bytes):
             forward = functools.partial(self.decoder.forward, cache=self.cache)
-            self.graphs = graphs.Graphs(self.setup, forward, self.drawn, blocks, record)
+            self.graphs = graphs.Graphs(self.setup, forward, self.drawn, blocks, record, sizes)
 
     def describe(self) -> Ready:
         name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "cpu"
@@ -90,19 +92,21 @@ class Runner:
         if min(plan.tokens) < 0:
             self.ranks.broadcast(self.drawn)
         limits = (self.setup.vocabulary, self.setup.context, self.blocks)
+        wanted = [*plan.scored_rows, *plan.sampled_rows]
+        rows = None if wanted == list(range(len(plan.tokens))) else upload(wanted, np.int64, self.device)
+        images = None
         if plan.image_rows:
             if features is None:
                 dtype = activation_dtype(self.dtype, self.device)
                 features = torch.empty(len(plan.image_rows), self._hidden_size, dtype=dtype, device=self.device)
             self.ranks.broadcast(features)
             images = (upload(plan.image_rows, np.int64, self.device), features)
-            hidden = self.decoder.forward(build_batch(plan, *limits, self.drawn), self.cache, images)
-        elif self.graphs and self.graphs.fit(plan):
+        if self.graphs and not images and self.graphs.fit(plan):
             hidden = self.graphs.forward(lay_out(plan, *limits, len(self.drawn)))
+            hidden = hidden if rows is None else hidden[rows]
         else:
-            hidden = self.decoder.forward(build_batch(plan, *limits, self.drawn), self.cache)
-        scored = [plan.scored_rows[i : i + _SCORED_ROWS] for i in range(0, len(plan.scored_rows), _SCORED_ROWS)]
-        for rows in filter(None, [*scored, plan.sampled_rows]):
-            yield self.decoder.logits(
-                hidden if len(rows) == len(hidden) else hidden[upload(rows, np.int64, self.device)]
-            )
+            hidden = self.decoder.forward(build_batch(plan, *limits, self.drawn), self.cache, images, rows)
+        scored = len(plan.scored_rows)
+        for first, end in itertools.pairwise([*range(0, scored, _SCORED_ROWS), scored, len(wanted)]):
+            if first < end:
+                yield self.decoder.logits(hidden[first:end])

@@ -2,13 +2,12 @@
 
 from typing import get_args
 
-import numpy as np
-import torch
 from numba import prange
 from torch import Tensor
 
 from bulkhead_kernels.cpu.host import Array, kernel, routine, signed, threads_for
 from bulkhead_kernels.cpu.pointer import at
+from bulkhead_kernels.cpu.tape import launch, output
 from bulkhead_kernels.cpu.vector import LANES, Vector, exp, fma, if_at_least, load, store, tanh
 from bulkhead_kernels.ops import ActivationKind
 
@@ -18,7 +17,9 @@ _SILU, _GELU, _GELU_TANH, _TANH = (_CODES[kind] for kind in ("silu", "gelu", "ge
 
 def activate(x: Tensor, kind: ActivationKind, gated: bool) -> Tensor:
     values = x.numpy()
-    return torch.from_numpy(_activate(values, _CODES[kind], gated, threads_for(values.size)))
+    out = output(len(values), values.shape[1] // (1 + gated))
+    launch(_activate, out.numpy(), values, _CODES[kind], gated, threads_for(values.size))
+    return out
 
 
 @routine
@@ -53,12 +54,10 @@ def _activate_row(row: int, out: Array, x: Array, code: int, gated: bool) -> Non
 
 
 @kernel
-def _activate(x: Array, code: int, gated: bool, threads: int) -> Array:
-    out = np.empty((len(x), x.shape[1] // (1 + gated)), np.float32)
+def _activate(out: Array, x: Array, code: int, gated: bool, threads: int) -> None:
     if threads == 1:
         for row in range(len(x)):
             _activate_row(row, out, x, code, gated)
     else:
         for shared_row in prange(len(x)):
             _activate_row(signed(shared_row), out, x, code, gated)
-    return out

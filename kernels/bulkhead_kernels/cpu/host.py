@@ -30,7 +30,8 @@ _PAIR_PRODUCTS = {16: ("avx512bw", "avx512.pmaddw.d.512"), 8: ("avx2", "avx2.pma
 _NEEDED, _INSTRUCTION = _PAIR_PRODUCTS[NATIVE_LANES]
 PAIR_PRODUCT = f"llvm.x86.{_INSTRUCTION}" if f"+{_NEEDED}" in _FEATURES.split(",") else None
 """The instruction that multiplies int16 lanes and adds neighbours, if there is one."""
-_STAND_INS = {torch.bfloat16: "uint16", torch.float16: "S2"}
+FLOAT16 = np.dtype([("float16", np.uint16)])  # Numba looks up a record's type in C, but a string's in Python
+_STAND_INS = {torch.bfloat16: np.dtype(np.uint16), torch.float16: FLOAT16}
 THREADS: int = numba.config.NUMBA_NUM_THREADS
 
 # Numba notices a change only in a kernel's own file, not in what the kernel calls, so all of them name the cache.
@@ -88,7 +89,7 @@ def storage(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[torch.Tensor, A
     if dtype == torch.float16 and not HAS_FLOAT16:
         dtype = torch.float32
     aligned = _ARENA.take(math.prod(shape) * dtype.itemsize)
-    stand_in = _STAND_INS.get(dtype, str(dtype).removeprefix("torch."))
+    stand_in = _STAND_INS[dtype] if dtype in _STAND_INS else np.dtype(str(dtype).removeprefix("torch."))
     return torch.from_numpy(aligned).view(dtype).view(shape), aligned.view(stand_in).reshape(shape)
 
 

@@ -1,13 +1,12 @@
 """Matrix product: float32 [rows, in] by weights packed as [panels, in, PANEL], in their own dtype, to [rows, out]."""
 
-import numpy as np
-import torch
 from numba import prange
 from torch import Tensor
 
 from bulkhead_kernels.cpu.host import THREADS, Array, floats, kernel, routine, signed
 from bulkhead_kernels.cpu.pointer import at, read
 from bulkhead_kernels.cpu.quantized import QuantizedPanels
+from bulkhead_kernels.cpu.tape import launch, output
 from bulkhead_kernels.cpu.tile import PANEL, TILE_ROWS, multiply, pack_panels
 from bulkhead_kernels.quantized import Quantized
 
@@ -24,15 +23,19 @@ class Linear:
         self.bias = floats(bias, -(-self.width // PANEL) * PANEL)
 
     def __call__(self, x: Tensor) -> Tensor:
+        values = x.numpy()
+        out = output(len(values), len(self.bias))
         if isinstance(self.panels, QuantizedPanels):
-            out = self.panels.multiply(x.numpy(), self.bias)
+            self.panels.multiply(out.numpy(), values, self.bias)
         else:
-            out = _linear(x.numpy(), self.panels, self.bias, THREADS)
-        return torch.from_numpy(np.ascontiguousarray(out[:, : self.width]) if self.width % PANEL else out)
+            launch(_linear, out.numpy(), values, self.panels, self.bias, THREADS)
+        return out[:, : self.width].contiguous() if self.width % PANEL else out
 
     def rows(self, ids: Tensor) -> Tensor:
         assert not isinstance(self.panels, QuantizedPanels)
-        return torch.from_numpy(_unpack_rows(self.panels, ids.numpy()))
+        out = output(len(ids), self.panels.shape[1])
+        launch(_unpack_rows, out.numpy(), self.panels, ids.numpy())
+        return out
 
 
 @routine
@@ -56,21 +59,17 @@ def _multiply_panels(out: Array, x: Array, panels: Array, bias: Array, first: in
 
 
 @kernel
-def _linear(x: Array, panels: Array, bias: Array, threads: int) -> Array:
+def _linear(out: Array, x: Array, panels: Array, bias: Array, threads: int) -> None:
     count = len(panels)
-    out = np.empty((len(x), count * PANEL), np.float32)
     for thread in prange(threads):
         part = signed(thread)
         _multiply_panels(out, x, panels, bias, count * part // threads, count * (part + 1) // threads)
-    return out
 
 
 @kernel
-def _unpack_rows(panels: Array, ids: Array) -> Array:
+def _unpack_rows(out: Array, panels: Array, ids: Array) -> None:
     depth = panels.shape[1]
-    out = np.empty((len(ids), depth), np.float32)
     for row in prange(len(ids)):
         column = at(panels, ids[row] // PANEL * depth * PANEL + ids[row] % PANEL)
         for k in range(depth):
             out[row, k] = read(column, k * PANEL)
-    return out

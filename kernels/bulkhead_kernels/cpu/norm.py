@@ -1,12 +1,12 @@
 """Residual addition and RMS or layer norm, fused, over float32 [rows, width]."""
 
 import numpy as np
-import torch
 from numba import prange
 from torch import Tensor
 
 from bulkhead_kernels.cpu.host import Array, floats, kernel, routine, signed, threads_for
 from bulkhead_kernels.cpu.pointer import Pointer, at
+from bulkhead_kernels.cpu.tape import launch, output
 from bulkhead_kernels.cpu.vector import LANES, fma, lane_sum, load, splat, store
 
 _NO_DELTA = np.empty((0, 0), np.float32)
@@ -18,8 +18,10 @@ class Norm:
 
     def __call__(self, delta: Tensor | None, residual: Tensor) -> Tensor:
         sums = residual.numpy()
+        out = output(*sums.shape)
         added = _NO_DELTA if delta is None else delta.numpy()
-        return torch.from_numpy(_norm(added, sums, *self.constants, threads_for(sums.size)))
+        launch(_norm, out.numpy(), added, sums, *self.constants, threads_for(sums.size))
+        return out
 
 
 @routine
@@ -51,12 +53,10 @@ def _norm_row(row: int, out: Array, delta: Array, sums: Array, w: Array, b: Arra
 
 
 @kernel
-def _norm(delta: Array, sums: Array, weight: Array, bias: Array, eps: float, centered: bool, threads: int) -> Array:
-    out = np.empty_like(sums)
+def _norm(out: Array, delta: Array, sums: Array, w: Array, b: Array, eps: float, centered: bool, threads: int) -> None:
     if threads == 1:
         for row in range(len(sums)):
-            _norm_row(row, out, delta, sums, weight, bias, eps, centered)
+            _norm_row(row, out, delta, sums, w, b, eps, centered)
     else:
         for shared_row in prange(len(sums)):
-            _norm_row(signed(shared_row), out, delta, sums, weight, bias, eps, centered)
-    return out
+            _norm_row(signed(shared_row), out, delta, sums, w, b, eps, centered)

@@ -4,14 +4,16 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from llvmlite import ir
-from numba import types
+from numba import from_dtype, types
 from numba.core import cgutils
 from numba.extending import intrinsic as numba_intrinsic
+
+from bulkhead_kernels.cpu.host import FLOAT16
 
 Pointer = Any
 FLOAT = ir.FloatType()
 INT32 = ir.IntType(32)
-_BFLOAT16, _FLOAT16 = types.uint16, types.CharSeq(2)
+_BFLOAT16, _FLOAT16 = types.uint16, from_dtype(FLOAT16)
 
 
 def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:

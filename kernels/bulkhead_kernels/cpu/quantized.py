@@ -13,6 +13,7 @@ from torch import Tensor
 from bulkhead_kernels.cpu.host import THREADS, Array, kernel, routine, signed, threads_for
 from bulkhead_kernels.cpu.pointer import at, write
 from bulkhead_kernels.cpu.quantized_tile import ROWS, SLICE, STAND_INS, WIDE_ROWS, add_slice
+from bulkhead_kernels.cpu.tape import launch, output
 from bulkhead_kernels.cpu.tile import PANEL, pack_panels
 from bulkhead_kernels.cpu.vector import largest_magnitude
 from bulkhead_kernels.quantized import MIDPOINTS, Quantized
@@ -34,10 +35,13 @@ class QuantizedPanels:
         self.like_x = np.empty(0, np.float32 if weight.kind == "fp8" or weight.dtype == torch.float32 else np.int16)
         self.nbytes = sum(a.nbytes for a in (self.codes, self.scales, self.zeros, self.order) if a is not None)
 
-    def multiply(self, x: Array, bias: Array) -> Array:
-        x = x if self.order is None else x.take(self.order, axis=1)
+    def multiply(self, out: Array, x: Array, bias: Array) -> None:
+        if self.order is not None:
+            ordered = output(len(x), len(self.order)).numpy()
+            launch(np.take, x, self.order, 1, ordered, "clip")
+            x = ordered
         weights = (self.codes, self.scales, self.zeros)
-        return _product(x, *weights, self.bounds, bias, self.like_x, threads_for(x.size), THREADS)
+        launch(_product, out, x, *weights, self.bounds, bias, self.like_x, threads_for(x.size), THREADS)
 
 
 def _elements(weight: Quantized) -> Tensor:
@@ -114,6 +118,7 @@ def _start_from_bias(out: Array, bias: Array, first: int, end: int) -> None:
 
 @kernel
 def _product(
+    out: Array,
     x: Array,
     codes: Array,
     scales: Array,
@@ -123,7 +128,7 @@ def _product(
     like_x: Array,
     rounding_threads: int,
     threads: int,
-) -> Array:
+) -> None:
     rows, count = len(x), len(codes)
     rounded = np.empty((rows, x.shape[1] + 32), like_x.dtype)  # so that rows do not collide in the cache
     measures = np.empty((len(bounds) - 1, rows, 2), np.float32)
@@ -133,9 +138,7 @@ def _product(
     else:
         for shared_row in prange(rows):
             _round_row(signed(shared_row), rounded, measures, x, bounds)
-    out = np.empty((rows, count * PANEL), np.float32)
     for thread in prange(threads):
         first, end = count * signed(thread) // threads, count * (signed(thread) + 1) // threads
         _start_from_bias(out, bias, first * PANEL, end * PANEL)
         _multiply_panels(out, rounded, measures, (codes, scales, zeros), bounds, first, end)
-    return out

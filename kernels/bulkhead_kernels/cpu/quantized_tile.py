@@ -40,7 +40,10 @@ def _add_pair_products(builder: Any, a: Any, b: Any, total: Any) -> Any:
     """Each lane of a and b holds two int16."""
     if PAIR_PRODUCT:
         function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(_WORDS, [_PAIRS] * 2), PAIR_PRODUCT)
-        return builder.add(total, builder.call(function, [builder.bitcast(a, _PAIRS), builder.bitcast(b, _PAIRS)]))
+        total = builder.add(total, builder.call(function, [builder.bitcast(a, _PAIRS), builder.bitcast(b, _PAIRS)]))
+        # Integer sums may be reordered, and LLVM does it until 16 registers no longer hold them. This it cannot pass.
+        fence = ir.FunctionType(_WORDS, [_WORDS])
+        return builder.asm(fence, "", "=x,0", [total], side_effect=True) if REGISTERS == 16 else total
     half = ir.Constant(_WORDS, 16)
     low = builder.mul(*(builder.ashr(builder.shl(x, half), half) for x in (a, b)))
     return builder.add(total, builder.add(low, builder.mul(*(builder.ashr(x, half) for x in (a, b)))))

@@ -5,6 +5,7 @@ Where a vector is expected, a number stands for that number in every lane.
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,10 @@ def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
     function_type = ir.FunctionType(a.type, [a.type] * 3)
     function = cgutils.get_or_insert_function(builder.module, function_type, f"llvm.fmuladd.v{a.type.count}f32")
     return builder.call(function, [a, b, c])
+
+
+def _emit_maximum(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
 def _lanewise(emit: Callable[..., Any], arguments: tuple[Any, ...], result: Any = _VECTOR) -> Any:
@@ -78,6 +83,12 @@ def if_at_least(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
 
 
 @intrinsic
+def maximum(_: Any, a: Any, b: Any) -> Any:
+    """b where either is NaN."""
+    return _lanewise(_emit_maximum, (a, b))
+
+
+@intrinsic
 def any_at_least(_: Any, a: Any, b: Any) -> Any:
     def emit(builder: Any, x: Any, y: Any) -> Any:
         mask = builder.bitcast(builder.fcmp_ordered(">=", x, y), ir.IntType(LANES))
@@ -100,10 +111,7 @@ def lane_sum(_: Any, vector: Any) -> Any:
 
 @intrinsic
 def lane_max(_: Any, vector: Any) -> Any:
-    def emit(builder: Any, x: Any) -> Any:
-        return _fold(builder, x, lambda a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
-
-    return _lanewise(emit, (vector,), types.float32)
+    return _lanewise(lambda builder, x: _fold(builder, x, partial(_emit_maximum, builder)), (vector,), types.float32)
 
 
 @intrinsic
@@ -119,14 +127,14 @@ def load(_: Any, pointer: Any, index: Any, end: Any, fill: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         source, count = builder.gep(args[0], [args[1]]), builder.sub(args[2], args[1])
-        result, partial = cgutils.alloca_once(builder, _IR), cgutils.alloca_once(builder, _IR)
+        result, spill = cgutils.alloca_once(builder, _IR), cgutils.alloca_once(builder, _IR)
         with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES)), likely=True) as (whole, tail):
             with whole:
                 builder.store(builder.load(builder.bitcast(source, _IR.as_pointer()), align=4), result)
             with tail:
-                builder.store(emit_splat(builder, args[3], LANES), partial)
-                cgutils.memcpy(builder, builder.bitcast(partial, source.type), source, count)
-                builder.store(builder.load(partial), result)
+                builder.store(emit_splat(builder, args[3], LANES), spill)
+                cgutils.memcpy(builder, builder.bitcast(spill, source.type), source, count)
+                builder.store(builder.load(spill), result)
         return builder.load(result)
 
     return _VECTOR(pointer, types.intp, types.intp, types.float32), emit
@@ -138,13 +146,13 @@ def store(_: Any, pointer: Any, index: Any, end: Any, vector: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         target, count = builder.gep(args[0], [args[1]]), builder.sub(args[2], args[1])
-        partial = cgutils.alloca_once(builder, _IR)
+        spill = cgutils.alloca_once(builder, _IR)
         with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES)), likely=True) as (whole, tail):
             with whole:
                 builder.store(args[3], builder.bitcast(target, _IR.as_pointer()), align=4)
             with tail:
-                builder.store(args[3], partial)
-                cgutils.memcpy(builder, target, builder.bitcast(partial, target.type), count)
+                builder.store(args[3], spill)
+                cgutils.memcpy(builder, target, builder.bitcast(spill, target.type), count)
 
     return types.void(pointer, types.intp, types.intp, _VECTOR), emit
 
@@ -152,7 +160,12 @@ def store(_: Any, pointer: Any, index: Any, end: Any, vector: Any) -> Any:
 @routine
 def exp(x: Vector) -> Vector:
     """Within two units in the last place. Below -64 it is 0, which keeps slow denormals out; NaN stays NaN."""
-    x = if_at_least(x, 88.0, 88.0, x)
+    return _bounded_exp(if_at_least(x, 88.0, 88.0, x))
+
+
+@routine
+def _bounded_exp(x: Vector) -> Vector:
+    """For x up to 88."""
     rounder = 1.5 * 2**23 + 127  # adding it rounds to an integer, and leaves the biased exponent in the lowest bits
     biased = fma(x, 1.4426950408889634, rounder)
     whole = biased - rounder
@@ -170,13 +183,22 @@ def tanh(x: Vector) -> Vector:
 @routine
 def largest_magnitude(x: Pointer, size: int) -> np.float32:
     """NaN unless all are finite."""
-    largest, zero = splat(0.0), splat(0.0)
+    peak, zero = splat(0.0), splat(0.0)
     for i in range(0, size, LANES):
         value = load(x, i, size, 0.0)
-        magnitude = if_at_least(value, 0.0, value, 0.0 - value)
-        largest = if_at_least(magnitude, largest, magnitude, largest)
+        peak = maximum(maximum(value, 0.0 - value), peak)
         zero += value * 0.0
-    return np.float32(lane_max(largest) + lane_sum(zero))
+    return np.float32(lane_max(peak) + lane_sum(zero))
+
+
+@routine
+def largest(values: Pointer, count: int) -> float:
+    """It passes over NaN."""
+    peak = splat(-np.inf)
+    for i in range(0, count, LANES):
+        peak = maximum(load(values, i, count, -np.inf), peak)
+    result: float = lane_max(peak)
+    return result
 
 
 @routine
@@ -185,7 +207,7 @@ def peak_of(values: Pointer, count: int) -> float:
     peak, invalid = splat(-np.inf), splat(0.0)
     for i in range(0, count, LANES):
         x = load(values, i, count, -np.inf)
-        peak = if_at_least(x, peak, x, peak)
+        peak = maximum(x, peak)
         invalid = if_at_least(x, -np.inf, invalid, x)
     result: float = lane_max(peak) + lane_sum(invalid)
     return result
@@ -193,10 +215,10 @@ def peak_of(values: Pointer, count: int) -> float:
 
 @routine
 def exponentiate(out: Pointer, values: Pointer, count: int, peak: float, scale: np.float32) -> float:
-    """Writes exp((value - peak) * scale), and returns the sum."""
+    """Writes exp((value - peak) * scale), and returns the sum. No value is above the peak."""
     total = splat(0.0)
     for i in range(0, count, LANES):
-        mass = exp((load(values, i, count, -np.inf) - peak) * scale)
+        mass = _bounded_exp((load(values, i, count, -np.inf) - peak) * scale)
         store(out, i, count, mass)
         total += mass
     result: float = lane_sum(total)
