@@ -40,7 +40,9 @@ class RawStream:
         self._client.start_stream(lambda result, error: self.arrived.put((result, error)))
 
     def send(self, inputs: Mapping[str, Any], model: str = "ensemble", request_id: str = "") -> None:
-        tensors = [tensor(name, value) for name, value in inputs.items()]
+        self.send_tensors([tensor(name, value) for name, value in inputs.items()], model, request_id)
+
+    def send_tensors(self, tensors: list[Any], model: str, request_id: str = "") -> None:
         self._client.async_stream_infer(model, tensors, request_id=request_id, enable_empty_final_response=True)
 
     def responses(self) -> Iterator[Response]:

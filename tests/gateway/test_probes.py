@@ -1,6 +1,4 @@
-"""The gateway in this process, before an ensemble that says what a test tells it to."""
-
-import json
+"""What the open health routes tell a caller who has no key."""
 
 import pytest
 from starlette.testclient import TestClient
@@ -16,12 +14,7 @@ KEY = {"Authorization": "Bearer sesame"}
 
 
 class Ensemble:
-    """Each request gets the next script: parts to yield, or an error to raise."""
-
     model = "ensemble"
-
-    def __init__(self, *scripts):
-        self.scripts, self.asked = list(scripts), []
 
     async def info(self):
         return INFO
@@ -29,16 +22,9 @@ class Ensemble:
     async def health(self):
         return Health("ready", INFO.name, "a path in a message")
 
-    async def request(self, prompt, options, stream):
-        self.asked.append(dict(options))
-        for step in self.scripts.pop(0):
-            if isinstance(step, Exception):
-                raise step
-            yield step
 
-
-def gateway(ensemble=None, **settings):
-    ensemble = ensemble or Ensemble()
+def gateway(**settings):
+    ensemble = Ensemble()
     return TestClient(create_app(Settings(**settings), [Upstream(ensemble, ensemble.health)], "", lambda *_, **__: 0))
 
 
