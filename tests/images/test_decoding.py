@@ -58,18 +58,36 @@ def claiming(width, height):
     [
         (PNG[: len(PNG) // 2], "image 3 is corrupt"),
         (saved(picture(40, 30), "JPEG")[:-200], "image 3 is corrupt"),
-        (claiming(50000, 50000), "50000 by 50000 pixels: the limit is 120000000"),
+        (claiming(12000, 12000), "12000 by 12000 pixels: the limit is 120000000"),
+        (claiming(50000, 50000), "image 3 has too many pixels: the limit is 120000000"),
         (saved(picture(1, 201)), "at most 200 times the other"),
         (saved(picture(9, 9), "TIFF"), "should be a JPEG, PNG"),
         (b"https://example.invalid/cat.png", "fetches no URL and opens no path"),
         (b"data:image/png;base64,%%%", "not a valid data URL"),
         (b"data:image/png,abc", "does not say base64"),
     ],
-    ids=["cut PNG", "cut JPEG", "huge", "thin", "TIFF", "URL", "bad base64", "no base64"],
+    ids=["cut PNG", "cut JPEG", "large", "huge", "thin", "TIFF", "URL", "bad base64", "no base64"],
 )
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_what_is_no_usable_image_is_refused_with_the_cause(given, cause):
     with pytest.raises(InvalidRequestError, match=cause):
         decode(file_of(given, 3), 3)
+
+
+def test_a_small_gif_that_claims_a_huge_frame_is_refused_before_that_is_filled(monkeypatch):
+    size, filled = struct.pack("<HH", 65535, 65535), []
+    cleared_afterwards = b"!\xf9\x04\x08" + bytes(4)
+    file = b"GIF89a" + size + bytes(3) + cleared_afterwards + b"," + bytes(4) + size + b"\0\x02\0;"
+    monkeypatch.setattr(Image.core, "fill", lambda *arguments: filled.append(arguments))
+    with pytest.raises(InvalidRequestError, match="the limit is 120000000"):
+        decode(file, 0)
+    assert not filled
+
+
+def test_a_photo_is_turned_though_another_of_its_tags_has_the_wrong_type():
+    orientation, resolution_as_text = struct.pack("<HHII", 274, 3, 1, 6), struct.pack("<HHI4s", 282, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + orientation + resolution_as_text + bytes(4)
+    assert decode(saved(picture(40, 30), "JPEG", exif=exif, dpi=(72, 72)), 0).size == (30, 40)
 
 
 def test_a_data_url_may_be_wrapped_in_lines():

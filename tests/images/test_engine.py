@@ -1,5 +1,7 @@
 """LLaVA in the engine, against transformers."""
 
+import json
+import shutil
 import subprocess
 import sys
 
@@ -76,6 +78,20 @@ def test_a_job_closed_while_its_image_is_decoded_leaves_nothing(llava):
             loop.close(steps)
             assert loop.step() == []
             assert not (loop.busy or loop.gallery._tiles or loop.scheduler.pool.used)
+
+
+def test_padding_a_thin_image_to_a_square_keeps_within_the_limit_on_pixels(llava, tmp_path, monkeypatch):
+    path = shutil.copytree(llava("llava"), tmp_path / "model") / "processor_config.json"
+    config = json.loads(path.read_text())
+    config["image_processor"]["do_pad"] = True
+    path.write_text(json.dumps(config))
+    vision, squares = LocalEngine(path.parent).runner.vision, []
+    resize = vision._processor.resize
+    monkeypatch.setattr("llm_python.models.vision.MAX_IMAGE_PIXELS", 100 * 100)
+    monkeypatch.setattr(vision._processor, "resize", lambda **to: squares.append(to["image"].shape) or resize(**to))
+    for size in ((90, 20), (1000, 10)):
+        vision.tiles(picture(*size))
+    assert squares == [(3, 90, 90), (3, 100, 100)]
 
 
 def test_a_worker_of_a_text_model_does_not_import_transformers(tiny):

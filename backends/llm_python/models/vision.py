@@ -3,6 +3,7 @@
 Only a model that takes images imports this, and with it transformers.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,12 +11,13 @@ from typing import Any
 
 import torch
 import transformers
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor, nn
 from transformers.models.llava.modeling_llava import LlavaMultiModalProjector
 
 from bulkhead_kernels.ops import activation_dtype
 from llm_python.contract.errors import SetupError, quote
+from llm_python.contract.limits import MAX_IMAGE_PIXELS
 from llm_python.models.coded import Coded
 from llm_python.models.products import Products
 from llm_python.text.image_layout import Grid, ImageLayout
@@ -81,6 +83,9 @@ class Vision:
 
     def tiles(self, image: Image.Image) -> Tiles:
         """Uses only the host, and may run in any thread."""
+        side = math.isqrt(MAX_IMAGE_PIXELS)
+        if self._processor.do_pad and not self.layout.canvases and max(image.size) > side:
+            image = ImageOps.contain(image, (side, side))  # it is padded to a square before it is scaled down
         pixels = torch.as_tensor(self._processor(image, return_tensors="np").pixel_values, dtype=torch.float32)
         return Tiles(pixels.flatten(0, -4), self.layout.grid(*image.size), self.layout.tokens(*image.size))
 

@@ -10,7 +10,7 @@ from llm_python.contract.errors import InvalidRequestError, quote
 from llm_python.contract.limits import MAX_IMAGE_ASPECT, MAX_IMAGE_PIXELS
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
-Image.MAX_IMAGE_PIXELS = None  # `decode` has a limit of its own, and names it
+Image.MAX_IMAGE_PIXELS = MAX_IMAGE_PIXELS  # opening a GIF may fill a whole frame, before `decode` can see its size
 
 
 def file_of(given: bytes, number: int) -> bytes:
@@ -31,6 +31,8 @@ def decode(file: bytes, number: int) -> Image.Image:
     try:
         image: Image.Image = Image.open(io.BytesIO(file), formats=FORMATS)
         _check_size(*image.size, number)
+        image.getexif()
+        image.info.pop("exif", None)  # or Pillow writes the tags back, which fails on any that a camera got wrong
         ImageOps.exif_transpose(image, in_place=True)
         if image.mode == "I;16":
             image = image.point(lambda level: level / 257)
@@ -39,6 +41,8 @@ def decode(file: bytes, number: int) -> Image.Image:
         return image.convert("RGB")
     except InvalidRequestError:
         raise
+    except Image.DecompressionBombError:
+        raise InvalidRequestError(f"image {number} has too many pixels: the limit is {MAX_IMAGE_PIXELS}") from None
     except UnidentifiedImageError:
         raise InvalidRequestError(
             f"image {number} starts with {quote(file[:40])}: it should be a {', '.join(FORMATS)} file, as bytes or a "
