@@ -71,6 +71,7 @@ def test_every_tensor_is_accounted_for(folder, edit, cause):
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "'bitsandbytes': these are supported: gptq, awq"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "bits 3: these are supported: 4, 8"),
         ({"quantization_config": {"quant_method": "awq", "bits": 4, "version": "GEMV"}}, "version 'gemv'"),
+        ({"compression_config": {"quant_method": "compressed-tensors", "transform_config": {"a": 1}}}, "rotates"),
         ({"model_type": "llava", "mm_vision_tower": "clip"}, "training code's layout"),
     ],
 )
@@ -82,7 +83,12 @@ def test_an_unknown_config_is_refused_by_name(folder, changes, cause):
 
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("model.safetensors", "cut short"), ("config.json", "cannot read"), ("tokenizer.json", "tokenizer")],
+    [
+        ("model.safetensors", "cut short"),
+        ("config.json", "cannot read"),
+        ("generation_config.json", "cannot read"),
+        ("tokenizer.json", "tokenizer"),
+    ],
 )
 def test_a_truncated_file_is_named(folder, name, cause):
     (folder / name).write_bytes((folder / name).read_bytes()[:-100])
@@ -115,6 +121,18 @@ def test_only_the_best_weights_are_fetched(tiny, tmp_path, monkeypatch, publishe
     assert {path.name for path in tmp_path.iterdir()} == {"config.json", published[0]}
 
 
+@pytest.mark.parametrize("published", ["model.safetensors", "part.safetensors"])
+def test_an_index_counts_only_where_the_hub_has_no_whole_file(tiny, tmp_path, monkeypatch, published):
+    def snapshot_download(model_id, allow_patterns, **_):
+        for name in {"config.json", published} & {*allow_patterns}:
+            shutil.copy(tiny() / "config.json", tmp_path / name)
+        return tmp_path
+
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "part.safetensors"}}))
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    assert locate("someone/model", None, refresh=True) == (tmp_path, [tmp_path / published])
+
+
 def test_code_in_a_pytorch_file_is_refused_and_not_run(folder, tmp_path):
     class MakesAFolder:
         def __reduce__(self):
@@ -131,7 +149,7 @@ def test_code_in_a_pytorch_file_is_refused_and_not_run(folder, tmp_path):
 
 def test_all_eos_ids_count_and_an_edit_is_noticed(folder):
     assert read_record(resolve(str(folder), None, False)).eos_ids == (2,)
-    edit_json(folder / "generation_config.json", eos_token_id=[9, 7])
+    edit_json(folder / "generation_config.json", eos_token_id=[9, 7], max_new_tokens=0)  # which transformers refuses
     assert read_record(resolve(str(folder), None, False)).eos_ids == (2, 7, 9)
 
 

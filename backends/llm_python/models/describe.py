@@ -54,12 +54,12 @@ def write_record(folder: Path, weights: list[Path], target: Path) -> None:
         if (folder / "chat_template.json").exists():  # the processor's; the tokenizer's knows no images
             template = read_json(folder / "chat_template.json").get("chat_template")
     saved = folder / "generation_config.json"
-    recommended = msgspec.json.decode(saved.read_bytes()) if saved.exists() else {}
+    recommended = read_json(saved) if saved.exists() else {}
     record = Record(
         revision=folder.name if folder.parent.name == "snapshots" else None,
         vocabulary=vocabulary,
         context=shape.positions,
-        eos_ids=tuple(sorted(token for token in _eos_ids(folder, config, tokenizer) if token < vocabulary)),
+        eos_ids=tuple(sorted(token for token in _eos_ids(recommended, config, tokenizer) if token < vocabulary)),
         chat_template=template.get("default") if isinstance(template, dict) else template,
         special_tokens=tokenizer.special_tokens_map,
         sampling={name: value for name in _SAMPLING if (value := recommended.get(name)) is not None},
@@ -155,11 +155,8 @@ def _rope(config: Any, head_size: int, layer_type: str) -> tuple[Rope, int]:
     return Rope(tuple(frequencies.tolist()), amplitude), positions
 
 
-def _eos_ids(folder: Path, config: Any, tokenizer: Any) -> set[int]:
+def _eos_ids(generation: dict[str, Any], config: Any, tokenizer: Any) -> set[int]:
     """Chat models often name the end of a turn in only one of these places."""
-    saved = folder / "generation_config.json"
-    generation = transformers.GenerationConfig.from_pretrained(folder) if saved.exists() else None
-    named = [
-        getattr(source, "eos_token_id", None) for source in (generation, config, config.get_text_config(), tokenizer)
-    ]
+    named = [getattr(source, "eos_token_id", None) for source in (config, config.get_text_config(), tokenizer)]
+    named.append(generation.get("eos_token_id"))
     return {token for ids in named if ids is not None for token in ([ids] if isinstance(ids, int) else ids)}

@@ -76,6 +76,7 @@ def quantization_of(folder: Path) -> Quantization | None:
     config, apart = read_json(folder / "config.json"), folder / _QUANTIZE_CONFIG
     try:
         given = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
+        given = given or config.get("compression_config")  # compressed-tensors' first name for it
         return read_quantization(given or (read_json(apart) if apart.exists() else None))
     except (AttributeError, TypeError, ValueError) as error:
         raise SetupError(f"cannot read the quantization_config in {folder}: {error}") from None
@@ -89,14 +90,14 @@ def _weight_choices(folder: Path) -> list[list[str]]:
     check_supported(config.get("model_type"))
     quantization_of(folder)
     stem = read_json(apart).get("model_file_base_name") if apart.exists() else None  # AutoGPTQ names its own file
-    return [_shards(folder, whole) for whole in (*_WEIGHTS, *([f"{Path(str(stem)).name}.safetensors"] if stem else []))]
+    wholes = (*_WEIGHTS, *([f"{Path(str(stem)).name}.safetensors"] if stem else []))
+    return [names for whole in wholes for names in ([whole], _shards(folder, whole)) if names]
 
 
 def _shards(folder: Path, whole: str) -> list[str]:
+    """They come second: a quantised copy in one file often keeps its original's index."""
     index = folder / f"{whole}.index.json"
-    if (folder / whole).exists() or not index.exists():
-        return [whole]
-    return sorted(set(read_json(index).get("weight_map", {}).values()))
+    return sorted(set(read_json(index).get("weight_map", {}).values())) if index.exists() else []
 
 
 def _complete(folder: Path) -> tuple[Path, list[Path]]:
