@@ -32,6 +32,8 @@ class RayHosts:
     """For one thread, with which the driver dies; and with the driver, Ray ends all that it has started."""
 
     def __init__(self, settings: Settings, folder: Path) -> None:
+        if (model := Path(settings.model_id)).is_dir():  # nodes have working folders of their own
+            settings = settings.model_copy(update={"model_id": str(model.absolute()), "revision": None})
         self.secret = new_secret()
         self._settings, self._folder = settings, folder
         self._news = Inbox(endpoint(folder, "news"), News)
@@ -52,7 +54,7 @@ class RayHosts:
     def place(self, replica: int) -> Placement | Fault | None:
         self._listen()
         if replica not in self._wanted:
-            if self._driver.poll() is not None:
+            if self._driver.returncode is not None:  # only once `_listen` has failed the tickets that it held
                 self._wishes.close()
                 self._start_driver()
             ticket = self._wanted[replica] = next(self._tickets)
