@@ -10,7 +10,8 @@ spec:
   template:
     metadata:
       labels: {app: bulkhead}
-      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "8002"}
+      # With an API key, Triton's own ports stay inside the pod, and Prometheus needs the key as its bearer token.
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "3000"}
     spec:
       terminationGracePeriodSeconds: 630 # open streams get ten minutes
       containers:
@@ -26,7 +27,6 @@ spec:
                 secretKeyRef: {name: bulkhead, key: api-key, optional: true}
           ports:
             - {name: http, containerPort: 3000}
-            - {name: metrics, containerPort: 8002}
           resources:
             requests: {cpu: "4", memory: 16Gi}
             limits: {nvidia.com/gpu: "1"}
