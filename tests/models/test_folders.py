@@ -122,7 +122,7 @@ def test_only_the_best_weights_are_fetched(tiny, tmp_path, monkeypatch, publishe
 
 
 @pytest.mark.parametrize("published", ["model.safetensors", "part.safetensors"])
-def test_an_index_counts_only_where_the_hub_has_no_whole_file(tiny, tmp_path, monkeypatch, published):
+def test_an_index_counts_only_where_the_hub_has_its_shards(tiny, tmp_path, monkeypatch, published):
     def snapshot_download(model_id, allow_patterns, **_):
         for name in {"config.json", published} & {*allow_patterns}:
             shutil.copy(tiny() / "config.json", tmp_path / name)

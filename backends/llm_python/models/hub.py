@@ -91,13 +91,15 @@ def _weight_choices(folder: Path) -> list[list[str]]:
     quantization_of(folder)
     stem = read_json(apart).get("model_file_base_name") if apart.exists() else None  # AutoGPTQ names its own file
     wholes = (*_WEIGHTS, *([f"{Path(str(stem)).name}.safetensors"] if stem else []))
-    return [names for whole in wholes for names in ([whole], _shards(folder, whole)) if names]
+    return [names for whole in wholes for names in (_shards(folder, whole), [whole]) if names]
 
 
 def _shards(folder: Path, whole: str) -> list[str]:
-    """They come second: a quantised copy in one file often keeps its original's index."""
+    """They may not exist: a quantised copy in one file often keeps its original's index."""
     index = folder / f"{whole}.index.json"
-    return sorted(set(read_json(index).get("weight_map", {}).values())) if index.exists() else []
+    if (folder / whole).exists() or not index.exists():
+        return []
+    return sorted(set(read_json(index).get("weight_map", {}).values()))
 
 
 def _complete(folder: Path) -> tuple[Path, list[Path]]:
