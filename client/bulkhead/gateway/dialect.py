@@ -6,6 +6,7 @@ import operator
 from collections.abc import AsyncGenerator, Callable, Mapping
 from dataclasses import dataclass, field
 from functools import reduce
+from itertools import chain
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -16,7 +17,7 @@ from starlette.types import Receive, Scope, Send
 
 from bulkhead.gateway.upstream import Upstream
 from llm_python.contract.errors import BulkheadError, InvalidRequestError, explain, quote
-from llm_python.contract.limits import MAX_ROWS
+from llm_python.contract.limits import MAX_LISTED_TOKENS, MAX_ROWS
 from llm_python.contract.options import Integer, Options, Real
 from llm_python.contract.results import Health, Info
 
@@ -25,6 +26,8 @@ Batch = Annotated[list[Entry], Field(min_length=1, max_length=MAX_ROWS, fail_fas
 Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
 Texts = Annotated[list[str], Field(fail_fast=True)]
 _OWN_MEANING = ("stream", "details", "grammar", "tools")
+# Parsing holds the interpreter's lock, and so every stream. Its cost is in a body's values, and hardly in its bytes.
+_MAX_SEPARATORS = 2**20
 
 
 class HttpError(BulkheadError):
@@ -59,6 +62,15 @@ class Body(BaseModel):
     """Holds a request to its dialect's names and types. The rules for the values are the ensemble's."""
 
     model_config = ConfigDict(extra="forbid", protected_namespaces=())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _few_members(cls, given: Any) -> Any:
+        """pydantic would build an error for each bad member of an object, however many there are."""
+        for name, value in chain([("an object", given)], given.items()) if isinstance(given, dict) else ():
+            if isinstance(value, dict) and len(value) > MAX_LISTED_TOKENS:
+                raise ValueError(f"{name[:80]} has {len(value)} members: the limit is {MAX_LISTED_TOKENS}")
+        return given
 
     @model_validator(mode="before")
     @classmethod
@@ -129,6 +141,9 @@ class Exchange:
         return min(states, key=lambda found: (found.state != "ready", found.state == "failed"))
 
     def json(self) -> dict[str, Any]:
+        if (count := sum(map(self.body.count, b",:[{"))) > _MAX_SEPARATORS:
+            message = f"the body has {count} commas, colons and opening brackets: the limit is {_MAX_SEPARATORS}"
+            raise HttpError(413, f"{message}; send fewer prompts at once")
         try:
             value = pydantic_core.from_json(self.body)
         except ValueError as error:

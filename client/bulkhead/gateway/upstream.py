@@ -7,11 +7,15 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from contextvars import ContextVar
+from itertools import accumulate
 from typing import Any, NamedTuple, TypeVar
+
+import msgspec
 
 from bulkhead.async_client import AsyncClient
 from bulkhead.wire import Generation, Prompt
-from llm_python.contract.errors import UnavailableError
+from llm_python.contract.admission import check_room
+from llm_python.contract.errors import InvalidRequestError, UnavailableError
 from llm_python.contract.results import Health, Info
 
 Item = TypeVar("Item")
@@ -23,6 +27,7 @@ TRACEPARENT = ContextVar("traceparent", default="")
 ROOM_LEFT = {"default_max_tokens": 2**31}
 _INFO_SECONDS = 2
 _RETURN_SECONDS = 600
+_BATCH_BYTES = 64 * 2**20
 _LOSSES = 3  # without progress: the request itself may be what ends tritonserver
 
 
@@ -73,7 +78,9 @@ class Upstream:
         return self._run(asks, stream=True)
 
     async def _run(self, asks: Sequence[Ask], stream: bool) -> AsyncGenerator[tuple[int, Generation], None]:
-        await self.info()
+        info = await self.info()
+        if len(asks) > 1:
+            _check_batch(asks, info)
         sources = []
         for prompt, given in asks:
             options = {"cache_salt": self.cache_salt, "traceparent": TRACEPARENT.get() or None, **given}
@@ -123,6 +130,17 @@ class Upstream:
         return False
 
 
+def _check_batch(asks: Sequence[Ask], info: Info) -> None:
+    """The ensemble sees each ask alone, so it cannot tell that they would never fit together."""
+    check_room(0, sum(ask.options.get("num_return_sequences", 1) for ask in asks), info.limits)
+    sizes = accumulate(len(msgspec.json.encode(ask.options)) for ask in asks)
+    if any(size > _BATCH_BYTES for size in sizes):
+        raise InvalidRequestError(
+            f"the options and images, counted for each of {len(asks)} prompts, pass the limit of {_BATCH_BYTES} bytes; "
+            "send fewer prompts at once"
+        )
+
+
 def _without_output(part: Generation) -> Generation:
     return dataclasses.replace(part, text="", tokens=[], num_output_tokens=0, finish_reason="length", stop_string=None)
 
@@ -144,8 +162,11 @@ async def _merged(sources: Sequence[AsyncGenerator[Item, None]]) -> AsyncGenerat
         except Exception as error:
             arrivals.put_nowait(error)
 
-    tasks = [asyncio.create_task(drain(number)) for number in range(len(sources))]
+    tasks = []
     try:
+        for number in range(len(sources)):
+            tasks.append(asyncio.create_task(drain(number)))
+            await asyncio.sleep(0)  # other streams go on between the encoding of one request and the next
         for _ in tasks:
             while arrival := await arrivals.get():
                 if isinstance(arrival, Exception):

@@ -1,7 +1,7 @@
 """A chat request, and the ask and the shape of turn that it comes to."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 
@@ -40,8 +40,8 @@ class PastCall(_Echoed):
 
 class ChatMessage(_Echoed):
     role: str
-    content: str | list[dict[str, Any]] | None = None
-    tool_calls: list[PastCall] | None = None
+    content: str | Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
+    tool_calls: Annotated[list[PastCall], Field(fail_fast=True)] | None = None
     tool_call_id: str | None = None
 
 
@@ -102,7 +102,7 @@ class ChatRequest(SamplingRequest):
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = Field({})
     reasoning_effort: str | None = Field(None, description="`none` turns thinking off. There are no degrees.")
-    modalities: list[Literal["text"]] = Field(["text"])
+    modalities: list[Literal["text"]] = Field(["text"], fail_fast=True)
     service_tier: Literal["auto", "default"] = "auto"
     store: Literal[False] = False
     metadata: dict[str, Any] = Field({}, description=LABEL)
