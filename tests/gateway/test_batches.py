@@ -65,3 +65,17 @@ def test_a_list_of_bad_entries_is_given_up_at_the_first():
     body = {"messages": [{"role": "user", "tool_calls": [1, 2]}], "modalities": ["audio", "video"]}
     said = Ensemble().post("/v1/chat/completions", body).json()["error"]["message"]
     assert [problem.split()[0] for problem in said.split("; ")] == ["messages.0.tool_calls.0", "modalities.0"]
+
+
+def test_every_streamed_choice_has_the_prompts_scores_though_another_overtakes_the_first():
+    ensemble = Ensemble(part(1), part(0, [TokenDetail(5, "a")]), part(2))
+
+    def events(path, body):
+        lines = ensemble.post(path, body | {"stream": True}).text.split("\n\n")[:-2]
+        return [json.loads(line.removeprefix("data: ")) for line in lines]
+
+    chunks = events("/v1/completions", {"prompt": "a", "n": 3, "echo": True, "logprobs": 0})
+    assert [chunk["choices"][0]["logprobs"]["tokens"] for chunk in chunks] == [["a", "b"]] * 3
+    scored = {"text": "a", "sampling_params": {"n": 3}, "return_logprob": True, "logprob_start_len": 0}
+    listed = [event["meta_info"]["input_token_logprobs"] for event in events("/generate", scored)]
+    assert listed == [[[None, 5, None]]] * 3

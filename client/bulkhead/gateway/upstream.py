@@ -86,7 +86,8 @@ class Upstream:
             options = {"cache_salt": self.cache_salt, "traceparent": TRACEPARENT.get() or None, **given}
             options |= {"max_tokens": 1} if given.get("max_tokens") == 0 else {}
             options |= {"top_p": 1e-30} if given.get("top_p") == 0 else {}
-            sources.append(self._follow(prompt, options, stream))
+            source = self._follow(prompt, options, stream)
+            sources.append(_prompt_first(source) if given.get("prompt_logprobs") else source)
         async with contextlib.aclosing(_merged(sources)) as parts:
             async for number, part in parts:
                 yield number, _without_output(part) if asks[number].options.get("max_tokens") == 0 else part
@@ -139,6 +140,21 @@ def _check_batch(asks: Sequence[Ask], info: Info) -> None:
             f"the options and images, counted for each of {len(asks)} prompts, pass the limit of {_BATCH_BYTES} bytes; "
             "send fewer prompts at once"
         )
+
+
+async def _prompt_first(source: Parts) -> Parts:
+    """The prompt's scores come with sequence 0, which a sibling on another replica may overtake."""
+    early: list[Generation] = []
+    async with contextlib.aclosing(source) as parts:
+        async for part in parts:
+            if part.index == 0:
+                yield part
+                break
+            early.append(part)
+        for part in early:
+            yield part
+        async for part in parts:
+            yield part
 
 
 def _without_output(part: Generation) -> Generation:
