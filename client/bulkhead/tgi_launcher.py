@@ -7,7 +7,7 @@ from typing import Any
 
 from llm_python.contract import limits
 from llm_python.contract.errors import SetupError, quote
-from llm_python.contract.settings import Settings, variable
+from llm_python.contract.settings import ALIASES, Settings, variable
 
 SHARED = (
     "model_id",
@@ -76,10 +76,12 @@ def translate(flags: Mapping[str, Any], environment: MutableMapping[str, str] = 
     """The settings that the flags and TGI's variables come to. A cache folder goes into the environment."""
     given: dict[str, Any] = {}
     for name in (*_OTHERS, *SHARED, "prefix_caching"):
-        value, ours = environment.get(name.upper()), environment.get(variable(_RENAMED.get(name, name)), "")
+        value, setting = environment.get(name.upper()), _RENAMED.get(name, name)
+        spellings = (setting, *(alias for alias in ALIASES if ALIASES[alias] == setting))
+        ours = "".join(environment.get(variable(spelling), "") for spelling in spellings)
         unset = not value or name in _FOREIGN_VARIABLES or (name in _SWITCHES and value.lower() in ("false", "0"))
         if not unset and (not ours or ours.startswith("tcp://")) and not str(value).startswith("tcp://"):
-            given[_RENAMED.get(name, name)] = value
+            given[setting] = value
     given |= {_RENAMED.get(name, name): value for name, value in flags.items()}
 
     if refused := [name for name in given if name in REFUSED]:

@@ -34,6 +34,10 @@ def test_a_tgi_pods_variables_become_settings_and_ours_and_flags_override_them()
     assert set(tgi_launcher.SHARED) <= set(Settings.model_fields)
 
 
+def test_our_variable_overrides_tgis_under_its_other_name_too():
+    assert translate({}, {"NUM_SHARD": "4", "BULKHEAD_TENSOR_PARALLEL_SIZE": "2"}) == {}
+
+
 def test_sharded_takes_every_visible_card_unless_told_otherwise():
     image = {"SHARDED": "true", "CUDA_VISIBLE_DEVICES": "0,2,5"}
     assert translate({}, image) == {"num_shard": 3}
