@@ -7,6 +7,9 @@ import pytest
 from tritonclient import grpc
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
+from llm_python.contract.errors import InvalidRequestError
+from llm_python.contract.tensors import FASTERTRANSFORMER_PREFIX
+from llm_python.steps.fastertransformer import read_rows
 from testbed.server import Server
 
 TYPES = {np.uint32: "INPUT_1 runtime_top_k beam_width start_id end_id", np.uint64: "random_seed"}
@@ -107,3 +110,14 @@ def test_incident_135_a_long_stream_with_log_probabilities_on_several_ranks(serv
 def test_an_error_names_the_tensor(server, tensors):
     with pytest.raises(InferenceServerException, match=rf"\[validation\] {next(iter(tensors))} is"):
         infer(server, PROMPTS, 5, **tensors)
+
+
+def test_the_word_lists_have_the_ensembles_limit_on_their_size():
+    def read(stops):
+        cells = {"INPUT_1": np.array([[5]], np.uint32), "INPUT_2": [[b""]], "INPUT_3": [[stops]]}
+        inputs = {FASTERTRANSFORMER_PREFIX + name: cell for name, cell in cells.items()} | {"text_input": [[b"a"]]}
+        return read_rows({n: np.array(c, object) if isinstance(c, list) else c for n, c in inputs.items()}, {})
+
+    assert read(b"x,y")[0][1].stop_words == ("x", "y")
+    with pytest.raises(InvalidRequestError, match="INPUT_2 and INPUT_3 are 3000000 bytes"):
+        read(b"," * 3_000_000)

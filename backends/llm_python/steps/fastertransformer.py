@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from llm_python.contract.errors import InvalidRequestError, quote
 from llm_python.contract.jobs import Update
+from llm_python.contract.limits import MAX_PARAMETER_BYTES
 from llm_python.contract.options import Options, parse_options
 from llm_python.contract.results import Details
 from llm_python.contract.tensors import FASTERTRANSFORMER_INPUTS, FASTERTRANSFORMER_PREFIX
@@ -28,6 +29,7 @@ _OPTIONS = {
     "random_seed": "seed",
     "is_return_log_probs": "return_log_probs",
 }
+_WORD_LISTS = ("INPUT_2", "INPUT_3")
 
 
 def is_used_by(tensors: Iterable[str]) -> bool:
@@ -36,12 +38,15 @@ def is_used_by(tensors: Iterable[str]) -> bool:
 
 def read_rows(inputs: Mapping[str, NDArray[Any]], parameters: Mapping[str, Any]) -> list[tuple[bytes, Options]]:
     tensors = {name: inputs.get(FASTERTRANSFORMER_PREFIX + name) for name in FASTERTRANSFORMER_INPUTS}
+    size = sum(len(line) for name in _WORD_LISTS for line in inputs[FASTERTRANSFORMER_PREFIX + name].flat)
+    if size > MAX_PARAMETER_BYTES:
+        raise InvalidRequestError(f"INPUT_2 and INPUT_3 are {size} bytes: the limit is {MAX_PARAMETER_BYTES}")
     rows = []
     for row, (text,) in enumerate(inputs["text_input"]):
         given = {name: read_cell(name, array[row, 0]) for name, array in tensors.items() if array is not None}
         if rate := given.pop("beam_search_diversity_rate", 0):
             raise InvalidRequestError(f"beam_search_diversity_rate is {rate}: only 0 is accepted, without beam search")
-        for name in ("INPUT_2", "INPUT_3"):
+        for name in _WORD_LISTS:
             given[name] = _words(name, given[name])
         start_id = given.pop("start_id", None)
         if not text and start_id is not None:
