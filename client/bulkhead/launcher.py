@@ -38,8 +38,10 @@ class Launcher:
         self._settings, self._screen = settings, screen
         self._server = Tritonserver.find()
         # The embedded server has published flaws, and none knows the API key: then its own ports stay on loopback.
-        self._address = LOOPBACK if self._server.embedded or settings.api_key else settings.hostname
-        self._local = LOOPBACK if self._address in ("0.0.0.0", "::") else self._address
+        # Only the gateway is offered on IPv6.
+        private = self._server.embedded or settings.api_key or ":" in settings.hostname
+        self._address = LOOPBACK if private else settings.hostname
+        self._local = LOOPBACK if self._address == "0.0.0.0" else self._address
         self._client = AsyncClient(f"{self._local}:{settings.grpc_port}")
         self._name = settings.served_model_name or settings.model_id
         self._phase: Health | None = Health("loading", self._name)  # None while tritonserver speaks for itself

@@ -64,7 +64,7 @@ class Endpoint:
                         _note(timing, json.loads(line[5:]))
             if not timing.tokens:
                 raise ValueError("the stream ended without a count of its tokens")
-        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+        except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, AttributeError) as error:
             timing.error = (str(error) or type(error).__name__)[:300]
         timing.ended = time.perf_counter()
         return timing

@@ -20,10 +20,11 @@ _KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep an idle 
 
 
 def listen(address: str, port: int, setting: str) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
     try:
-        listener = socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
-    except OSError as error:
-        raise SetupError(f"cannot listen on {address}:{port} ({error.strerror}); set {setting} to a free one") from None
+        listener = socket.create_server((address, port), family=family, dualstack_ipv6=address == "::")
+    except (OSError, ValueError) as error:
+        raise SetupError(f"cannot listen on {address}:{port} ({error}); set {setting} to a free one") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
     return listener
 
