@@ -25,6 +25,7 @@ _LLAMA_SETTINGS = {
     ("-np", "1", "-c", "4096", "--spec-type", "ngram-simple"): ("single", "edit"),
 }
 _OURS = ("Bulkhead, gRPC", "Bulkhead", "Bulkhead int8")
+_CARRIED = "vLLM, carried over"
 Medians = dict[str, dict[str, float]]
 
 
@@ -51,6 +52,10 @@ async def _enter(arguments: argparse.Namespace, flags: list[str], held: contextl
     return entries
 
 
+def _outdone(entry: Entry, rates: dict[Entry, list[float]]) -> bool:
+    return any(other.name == entry.name and max(rates[entry]) < 0.9 * min(rates[other]) for other in rates)
+
+
 async def _measure(arguments: argparse.Namespace, flags: list[str]) -> Medians:
     medians: Medians = defaultdict(dict)
     async with contextlib.AsyncExitStack() as held:
@@ -60,15 +65,23 @@ async def _measure(arguments: argparse.Namespace, flags: list[str]) -> Medians:
         for name in arguments.workloads:
             workload = dataclasses.replace(WORKLOADS[name], streams=arguments.streams or WORKLOADS[name].streams)
             rates = {entry: list[float]() for entry in entries if name in entry.workloads}
+            contending = list(rates)
             for _ in range(arguments.runs + 2 * (workload.streams == 1)):
                 bodies = workload.bodies(workload.streams, chance)
-                for entry, values in rates.items():
+                for entry in contending:
                     # The two ways into one Bulkhead must not find each other's prompts in its cache.
                     mark = "1" if entry.name == _OURS[0] else "0"
-                    values.append(await rate(entry.run, [body | {"prompt": mark + body["prompt"]} for body in bodies]))
+                    marked = [body | {"prompt": mark + body["prompt"]} for body in bodies]
+                    rates[entry].append(await rate(entry.run, marked))
+                if workload.streams > 1:  # these take long, so a setting that is well behind another is not run again
+                    contending = [entry for entry in contending if not _outdone(entry, rates)]
             for entry, values in rates.items():
                 print(f"{name:8}{entry.name:16}", *(f"{value:7.1f}" for value in values), flush=True)
-                medians[entry.name][name] = max(medians[entry.name].get(name, 0), statistics.median(values))
+                if entry in contending:
+                    medians[entry.name][name] = max(medians[entry.name].get(name, 0), statistics.median(values))
+            if name == "shared" and arguments.vllm_ratio and arguments.gguf:
+                slotted = next(values for entry, values in rates.items() if entry.name == "llama.cpp f16")
+                medians[_CARRIED][name] = arguments.vllm_ratio * statistics.median(slotted)
     return medians
 
 
@@ -78,10 +91,14 @@ def _table(medians: Medians, workloads: list[str]) -> str:
     peers = [name for name in medians if name not in _OURS]
     for title, ours, rivals in (
         ("gRPC over llama.cpp f16", _OURS[0], [name for name in peers if name == "llama.cpp f16"]),
-        ("16 bits over the best 16-bit peer", _OURS[1], [name for name in peers if name.endswith("16")]),
+        (
+            "16 bits over the best 16-bit peer",
+            _OURS[1],
+            [name for name in peers if name.endswith("16") or name == _CARRIED],
+        ),
         ("int8 over the best peer", _OURS[2], peers),
     ):
-        ratios = {w: found / max(medians[rival][w] for rival in rivals) for w, found in medians[ours].items() if rivals}
+        ratios = {w: found / max(medians[r].get(w, 0) for r in rivals) for w, found in medians[ours].items() if rivals}
         if ratios:
             label = f"**{title}** (geometric mean {statistics.geometric_mean(ratios.values()):.2f})"
             rows.append([label, *(f"**{ratios[w]:.2f}**" if w in ratios else "" for w in workloads)])
@@ -89,7 +106,7 @@ def _table(medians: Medians, workloads: list[str]) -> str:
 
 
 def _plot(medians: Medians, workloads: list[str], path: Path) -> None:
-    figure, names = Figure(figsize=(12, 3), layout="constrained"), [name for name in medians if name != _OURS[0]]
+    figure, names = Figure(figsize=(12, 3), layout="constrained"), [n for n in medians if n not in (_OURS[0], _CARRIED)]
     for axes, workload in zip(
         figure.subplots(1, len(workloads), sharey=True, squeeze=False)[0], workloads, strict=True
     ):
@@ -112,6 +129,7 @@ def main() -> None:
     parser.add_argument("--openvino-python", type=Path, help="a Python that has openvino-genai")
     parser.add_argument("--openvino", type=Path, help="the model exported at fp16")
     parser.add_argument("--openvino-8", type=Path, help="the model exported at int8")
+    parser.add_argument("--vllm-ratio", type=float, help="of vLLM to llama.cpp f16 with 32 slots on `shared`")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--streams", type=int, help="in place of each workload's own number")
     parser.add_argument("--runs", type=int, default=3, help="of each workload; two more of a lone stream")

@@ -27,11 +27,10 @@ def run(server, command, *arguments, stdin=""):
     )
 
 
-def test_perf_analyzer_drives_it_and_every_token_is_really_generated(server, tmp_path):
-    before, export = server.metric("generated_tokens_total"), tmp_path / "profile.json"
-    flags = ["--concurrency-range=4", "--request-count=24", f"--profile-export-file={export}"]
-    run_perf_analyzer(server.url, ["The same prompt. " * 20], 50, flags)
-    assert len(json.loads(export.read_bytes())["experiments"][0]["requests"]) == 24
+def test_perf_analyzer_drives_it_and_every_token_is_really_generated(server, capfd):
+    before = server.metric("generated_tokens_total")
+    run_perf_analyzer(server.url, ["The same prompt. " * 20], 50, ["--concurrency-range=4", "--request-count=24"])
+    assert "Request count: 24\n" in capfd.readouterr().out
     wait_until(lambda: server.metric("generated_tokens_total") - before == 24 * 50)
     assert server.metric("prefix_cache_hit_tokens_total") == 0
 
