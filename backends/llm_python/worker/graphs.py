@@ -6,10 +6,10 @@ go to a spare slot. An attention op says with `replayable` that it takes those, 
 A module of CPU kernels may have a `record` of its own. That is given every size up to a few rows, so no row is padding.
 """
 
-import dataclasses
 import importlib
 from bisect import bisect_left
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ Replay = Callable[[], Tensor]
 Recorder = Callable[[Replay], Replay]
 
 SIZES = (1, 2, 4, 8, 16, 24, *range(32, 256, 16), *range(256, 513, 32))
-TAPED_SIZES = tuple(range(1, 17))
+TAPED_SIZES = tuple(range(1, 33))
 _LARGEST_TAPED_MODEL = 4 * 2**30  # beyond this a tape saves nothing, and a step should show its progress layer by layer
 _LONGEST_CHUNK = 256  # a graph's attention is laid out for decoding, which suits only short prefills
 
@@ -68,15 +68,13 @@ class Graphs:
         self._spare_slot = spare_block * BLOCK_SIZE
         self._rows = drawn.new_zeros(4 * self._sizes[-1] + 1)
         self._tables = drawn.new_zeros((self._sizes[-1], -(-setup.context // BLOCK_SIZE)))
+        self._forward, self._drawn, self._record = forward, drawn, record
+        self._replays: dict[int, Replay] = {}
 
-        def capture(size: int) -> Replay:
-            none = np.zeros(0, np.int64)
-            self._stage(Layout(none, none, none, np.zeros(1, np.int64), np.zeros((1, 1), np.int64)), size)
-            tokens, positions, slots, starts = self._rows[: 4 * size + 1].split([size, size, size, size + 1])
-            batch = Batch(tokens, positions, slots, starts, self._tables[:size])
-            return record(lambda: forward(dataclasses.replace(batch, tokens=fill_in(tokens, drawn))))
-
-        self._replays = {size: capture(size) for size in reversed(self._sizes)}  # the largest first, for its memory
+    def capture_all(self) -> None:
+        """Or else each size is captured when it is first used."""
+        for size in reversed(self._sizes):  # the largest first, for its memory
+            self._replay(size)
 
     def fit(self, plan: Plan) -> bool:
         return len(plan.tokens) <= self._sizes[-1] and max(plan.counts) <= _LONGEST_CHUNK
@@ -84,8 +82,18 @@ class Graphs:
     def forward(self, layout: Layout) -> Tensor:
         rows = len(layout.tokens)
         size = self._sizes[bisect_left(self._sizes, rows)]
+        replay = self._replay(size)
         self._stage(layout, size)
-        return self._replays[size]()[:rows]
+        return replay()[:rows]
+
+    def _replay(self, size: int) -> Replay:
+        if size not in self._replays:
+            none, forward, drawn = np.zeros(0, np.int64), self._forward, self._drawn
+            self._stage(Layout(none, none, none, np.zeros(1, np.int64), np.zeros((1, 1), np.int64)), size)
+            tokens, positions, slots, starts = self._rows[: 4 * size + 1].split([size, size, size, size + 1])
+            batch = Batch(tokens, positions, slots, starts, self._tables[:size])
+            self._replays[size] = self._record(lambda: forward(replace(batch, tokens=fill_in(tokens, drawn))))
+        return self._replays[size]
 
     def _stage(self, layout: Layout, size: int) -> None:
         """Puts the step where the graph of this size reads it. What is left of earlier block tables is never read."""

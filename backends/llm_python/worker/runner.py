@@ -74,10 +74,12 @@ class Runner:
         record = graphs.recorder(self.device) if self._replayable else None
         self.blocks, held = blocks, blocks + (record is not None)
         self.cache = [self.ops.Attention(dataclasses.replace(layer, blocks=held)) for layer in self._layers]
-        sizes = graphs.SIZES if record else graphs.TAPED_SIZES
-        if record := record or graphs.tape_recorder(self.setup, self.decoder.weight_bytes):
-            forward = functools.partial(self.decoder.forward, cache=self.cache)
-            self.graphs = graphs.Graphs(self.setup, forward, self.drawn, blocks, record, sizes)
+        forward = functools.partial(self.decoder.forward, cache=self.cache)
+        if record:
+            self.graphs = graphs.Graphs(self.setup, forward, self.drawn, blocks, record, graphs.SIZES)
+            self.graphs.capture_all()
+        elif record := graphs.tape_recorder(self.setup, self.decoder.weight_bytes):
+            self.graphs = graphs.Graphs(self.setup, forward, self.drawn, blocks, record, graphs.TAPED_SIZES)
 
     def describe(self) -> Ready:
         name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "cpu"
