@@ -9,6 +9,7 @@ from pathlib import Path
 
 from bulkhead.bench.workloads import passage
 from llm_python.contract.settings import Settings
+from llm_python.supervisor.machine import cores
 from testbed.server import BULKHEAD, Server
 from testbed.tools import environment
 
@@ -46,7 +47,8 @@ def _theirs(url: str, prompts: list[str], folder: Path) -> list[float]:
 
 def main() -> None:
     prompts = [passage(130, random.Random(seed)) for seed in range(_REQUESTS)]
-    with Server("--no-prefix-caching") as server, tempfile.TemporaryDirectory() as folder:
+    spare_cores = {"NUMBA_NUM_THREADS": str(max(1, cores() // 2))}  # or a generator's own work slows the server
+    with Server("--no-prefix-caching", env=spare_cores) as server, tempfile.TemporaryDirectory() as folder:
         runs = [[tool(server.gateway, prompts, Path(folder)) for tool in (_ours, _theirs)] for _ in range(_RUNS)]
     for number, name in enumerate(_FIGURES):
         ours, theirs = (statistics.median(run[tool][number] for run in runs) for tool in (0, 1))

@@ -58,6 +58,8 @@ def _megabytes(server: Server) -> float:
 
 
 def _sizes(server: Server) -> None:
+    _seconds(_many_requests, server.client, 20)
+    time.sleep(10)  # for the spare worker's imports
     client, before = server.client, _megabytes(server)
     print("| What grows | From | Seconds | At ten times | Ratio | Memory gained, MB |")
 

@@ -5,6 +5,7 @@ import json
 import pytest
 import transformers
 
+from llm_python.contract import lifetime
 from llm_python.contract.errors import InvalidRequestError, SetupError
 from llm_python.contract.options import Options
 from llm_python.contract.settings import Settings
@@ -67,5 +68,16 @@ def test_a_child_that_passes_its_deadline_is_replaced(model, monkeypatch):
             patch.setattr("llm_python.text.lane.PREPARATION_SECONDS", 2)
             lane.prepare([(json.dumps(CHAT).encode(), AS_CHAT)])
         assert lane.prepare([(b"Hi", Options())])[0].ids == model[2]("Hi").input_ids
+    finally:
+        lane.stop()
+
+
+def test_a_lane_works_under_a_lower_cap_on_memory_than_its_own(model, monkeypatch):
+    record, limits, theirs = model
+    python = lifetime.python
+    monkeypatch.setattr(lifetime, "python", lambda *words: ["prlimit", f"--data={2 * 2**30}", *python(*words)])
+    lane = Lane(record, None, limits)
+    try:
+        assert lane.prepare([(b"Hello", Options())])[0].ids == theirs("Hello").input_ids
     finally:
         lane.stop()

@@ -80,7 +80,8 @@ class Lane:
 
 
 def _serve(link: Connection) -> None:
-    resource.setrlimit(resource.RLIMIT_DATA, (_CHILD_MEMORY, _CHILD_MEMORY))
+    cap = min({_CHILD_MEMORY, *resource.getrlimit(resource.RLIMIT_DATA)} - {resource.RLIM_INFINITY})
+    resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
     folder, chat_template, limits = msgspec.msgpack.decode(link.recv_bytes(), type=tuple[str, str | None, Limits])
     preparer = Preparer(Path(folder), chat_template, limits)
     while True:
