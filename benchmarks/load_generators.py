@@ -13,14 +13,14 @@ from llm_python.supervisor.machine import cores
 from testbed.server import BULKHEAD, Server
 from testbed.tools import environment
 
-_STREAMS, _REQUESTS, _TOKENS, _RUNS = 4, 24, 64, 3
+_STREAMS, _TURNS, _TOKENS, _RUNS = (1, 4), 6, 64, 3
 _FIGURES = ("output tokens a second", "mean ms to the first token", "mean ms between tokens")
 
 
 def _ours(url: str, prompts: list[str], folder: Path) -> list[float]:
     rows = ({"prompt": prompt, "max_tokens": _TOKENS, "ignore_eos": True} for prompt in prompts)
     (folder / "ours.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    flags = [f"--workload={folder}/ours.jsonl", f"--concurrency={_STREAMS}", f"--requests={_REQUESTS}"]
+    flags = [f"--workload={folder}/ours.jsonl", f"--concurrency={len(prompts) // _TURNS}", f"--requests={len(prompts)}"]
     subprocess.run([*BULKHEAD, "bench", f"--url={url}", f"--output={folder}", *flags], check=True, capture_output=True)
     (level,) = json.loads((folder / "results.json").read_bytes())["levels"]
     return [
@@ -36,7 +36,8 @@ def _theirs(url: str, prompts: list[str], folder: Path) -> list[float]:
     flags = [
         *(f"--model={Settings().model_id}", f"--url={url}", "--endpoint-type=completions", "--streaming"),
         *(f"--input-file={folder}/theirs.jsonl", "--custom-dataset-type=single_turn", "--use-server-token-count"),
-        *(f"--concurrency={_STREAMS}", f"--request-count={_REQUESTS}", "--workers-max=1", "--record-processors=1"),
+        *(f"--concurrency={len(prompts) // _TURNS}", f"--request-count={len(prompts)}"),
+        *("--workers-max=1", "--record-processors=1"),
         *(f"--extra-inputs=max_tokens:{_TOKENS}", "--extra-inputs=ignore_eos:true", f"--artifact-dir={folder}"),
         *("--ui-type=none", "--no-gpu-telemetry", "--no-server-metrics"),
     ]
@@ -45,14 +46,19 @@ def _theirs(url: str, prompts: list[str], folder: Path) -> list[float]:
     return [found[name]["avg"] for name in ("output_token_throughput", "time_to_first_token", "inter_token_latency")]
 
 
-def main() -> None:
-    prompts = [passage(130, random.Random(seed)) for seed in range(_REQUESTS)]
-    spare_cores = {"NUMBA_NUM_THREADS": str(max(1, cores() // 2))}  # or a generator's own work slows the server
-    with Server("--no-prefix-caching", env=spare_cores) as server, tempfile.TemporaryDirectory() as folder:
-        runs = [[tool(server.gateway, prompts, Path(folder)) for tool in (_ours, _theirs)] for _ in range(_RUNS)]
+def _compare(url: str, streams: int, folder: Path) -> None:
+    prompts = [passage(130, random.Random(seed)) for seed in range(streams * _TURNS)]
+    runs = [[tool(url, prompts, folder) for tool in (_ours, _theirs)] for _ in range(_RUNS)]
     for number, name in enumerate(_FIGURES):
         ours, theirs = (statistics.median(run[tool][number] for run in runs) for tool in (0, 1))
-        print(f"{name:30}bench {ours:7.1f}   AIPerf {theirs:7.1f}   ratio {ours / theirs:.3f}")
+        print(f"{streams} at once, {name:30}bench {ours:7.1f}   AIPerf {theirs:7.1f}   ratio {ours / theirs:.3f}")
+
+
+def main() -> None:
+    spare_cores = {"NUMBA_NUM_THREADS": str(max(1, cores() // 2))}  # or a generator's own work slows the server
+    with Server("--no-prefix-caching", env=spare_cores) as server, tempfile.TemporaryDirectory() as folder:
+        for streams in _STREAMS:
+            _compare(server.gateway, streams, Path(folder))
 
 
 if __name__ == "__main__":

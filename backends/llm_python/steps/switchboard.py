@@ -25,7 +25,7 @@ from llm_python.supervisor.supervisor import Supervisor
 # stand still meanwhile. So each stream's chunks are spaced by this much for every sequence that runs, within bounds.
 _SECONDS_PER_CHUNK = {"cpu": 0.01, "cuda": 0.0006}
 _SHORTEST_INTERVAL = {"cpu": 0.04, "cuda": 0.01}
-_LONGEST_INTERVAL = 0.2
+_LONGEST_INTERVAL = {"cpu": 0.35, "cuda": 0.2}
 _HEARTBEAT_SECONDS = 0.4
 _CHORE_SECONDS = 0.2
 
@@ -147,7 +147,7 @@ class Switchboard:
 
     def _interval(self, device: str) -> float:
         spacing = self.supervisor.fleet.running * _SECONDS_PER_CHUNK[device]
-        return min(max(spacing, _SHORTEST_INTERVAL[device]), _LONGEST_INTERVAL)
+        return min(max(spacing, _SHORTEST_INTERVAL[device]), _LONGEST_INTERVAL[device])
 
     def _report_occupancy(self) -> None:
         if self._ticket and (occupancy := Occupancy(len(self._lines), self._ticket.serial)) != self._told:
