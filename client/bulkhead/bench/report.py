@@ -93,5 +93,5 @@ def plot(levels: Sequence[Level], title: str, path: Path) -> None:
         axes.set(xlabel="output tokens a second", ylabel=f"{name.replace('_', ' ')}, ms")
         axes.set(xlim=(0, 1.2 * max(rates, default=1)), ylim=(0, None))
         axes.grid(alpha=0.3)
-        axes.legend(loc="upper left")
+        axes.legend()
     figure.savefig(path, dpi=120)
