@@ -32,7 +32,7 @@ def main() -> None:
         prompts = [passage(250, chance) for _ in range(int(pool[1]) // 200)]
         server.client.generate_batch(prompts, max_tokens=4)
         server.client.chat([{"role": "user", "content": "Hello"}], max_tokens=4)
-        used = sum(process.memory_full_info().pss for process in server.processes()) / 1e9
+        used = server.memory() / 1e9
         files = read_architecture(str(resolve_model(Settings()))).files
         checkpoint, kv = sum(Path(file).stat().st_size for file in files) / 1e9, float(pool[2])
         print(f"PSS of {len(server.processes())} processes: {used:.2f} GB")

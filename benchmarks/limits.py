@@ -18,7 +18,7 @@ def main() -> None:
         RawStream(server.url) as raw,
     ):
         expected = undisturbed(server.client, "Beside", **seeded(1, 1000))
-        before = sum(process.memory_full_info().pss for process in server.processes())
+        before = server.memory()
         beside = Background(server.client, "Beside", **seeded(1, 1000))
         for name, (inputs, said) in past_the_limits().items():
             beside.wait_for(1)
@@ -33,7 +33,7 @@ def main() -> None:
             print(f"{name:24}refused in {time.perf_counter() - began:.3f} s")
         if beside.answer() != expected:
             raise RuntimeError("the stream beside them changed")
-        grown = sum(process.memory_full_info().pss for process in server.processes()) - before
+        grown = server.memory() - before
     print(f"The stream beside them is unchanged. Memory grew by {grown / 1e6:.0f} MB.")
 
 

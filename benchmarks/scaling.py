@@ -53,19 +53,16 @@ def _seconds(work: Callable[[Client, int], object], client: Client, size: int) -
     return statistics.median(once() for _ in range(3))
 
 
-def _megabytes(server: Server) -> float:
-    return sum(process.memory_full_info().pss for process in server.processes()) / 1e6
-
-
 def _sizes(server: Server) -> None:
     _seconds(_many_requests, server.client, 20)
     time.sleep(10)  # for the spare worker's imports
-    client, before = server.client, _megabytes(server)
+    client, before = server.client, server.memory()
     print("| What grows | From | Seconds | At ten times | Ratio | Memory gained, MB |")
 
     def report(name: str, size: int, small: float, large: float) -> None:
         nonlocal before
-        gained, before = _megabytes(server) - before, _megabytes(server)
+        now = server.memory()
+        gained, before = (now - before) / 1e6, now
         print(f"| {name} | {size} | {small:.3f} | {large:.3f} | {large / small:.1f} | {gained:.0f} |", flush=True)
 
     times = []

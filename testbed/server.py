@@ -121,6 +121,10 @@ class Server:
                     found.append(process)
         return found
 
+    def memory(self) -> int:
+        """The summed PSS of its processes, in bytes."""
+        return sum(process.memory_full_info().pss for process in self.processes())
+
     def shared_memory(self) -> set[Path]:
         mapped = (Path(m.path) for process in self.processes("tritonserver") for m in process.memory_maps())
         return {path for path in mapped if path.is_relative_to("/dev/shm")}
