@@ -111,23 +111,29 @@ class Attention(Protocol):
         """
 
 
+MakeLinear = Callable[[Tensor | Quantized, Tensor | None], Linear]  # weight [out, in], bias [out]
+
+
 @dataclass(frozen=True)
 class Ops:
     """A module of kernels exports some or all of these names."""
 
-    Linear: Callable[[Tensor | Quantized, Tensor | None], Linear]  # weight [out, in], bias [out]
+    Linear: MakeLinear
     Norm: Callable[[Tensor, Tensor | None, float, bool], Norm]  # weight (may be float32), bias, eps, subtract the mean
     Attention: Callable[[AttentionLayer], Attention]
     activate: Callable[[Tensor, ActivationKind, bool], Tensor]  # when gated, f(first half) * second half
     sample: Callable[[Tensor, int, Draw], Tensor]  # see reference.sampling
     log_probs: Callable[[Tensor, int, Tensor, int], tuple[Tensor, Tensor, Tensor]]  # see reference.scoring
+    projection: MakeLinear
+    """Linear for the layers, whose rows are never asked for. It may compute to 16-bit precision. By default, Linear."""
 
 
-OP_NAMES = tuple(field.name for field in dataclasses.fields(Ops))
+OP_NAMES = tuple(field.name for field in dataclasses.fields(Ops) if field.name != "projection")
 
 
 def load_ops(module: str, replaced: Collection[str] = ()) -> Ops:
     """The ops of a module. The reference stands in for those that it lacks, and for those in `replaced`."""
     tuned, reference = importlib.import_module(module), importlib.import_module(REFERENCE)
     source = {name: tuned if hasattr(tuned, name) and name not in replaced else reference for name in OP_NAMES}
-    return Ops(**{name: getattr(source[name], name) for name in OP_NAMES})
+    ops = {name: getattr(source[name], name) for name in OP_NAMES}
+    return Ops(**ops, projection=getattr(source["Linear"], "projection", ops["Linear"]))

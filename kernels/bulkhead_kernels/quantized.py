@@ -11,6 +11,9 @@ Kind = Literal["int8", "int4", "fp8"]
 GROUP_MULTIPLE = 16
 """Every group's size is a multiple of this."""
 
+QUAD_BLOCK, QUAD_LIMIT, ROW_TOTAL = 64, 126.5, 4e6
+"""See `Quantized.coarse`. With these a quad's products fit in 16 bits, a step too, and a row's products in 32."""
+
 MIDPOINTS: dict[Kind, int] = {"int8": 128, "int4": 8, "fp8": 0}
 
 
@@ -26,6 +29,11 @@ class Quantized:
 
     With an `order`, column c multiplies x[:, order[c]]. That is how act-order's scattered groups are brought together,
     and how a group that a shard cuts short is filled up: with columns of weight 0, which name an input a second time.
+
+    `coarse` is for int8 with one group and no zeros. Activations are then rounded to bytes, which errs about as much as
+    the weights do. In each block of QUAD_BLOCK columns, the four that are 16 apart are a quad, and are multiples of one
+    step. That is the fewest whole units of which neither the quad's positive values nor its negative ones add up to
+    QUAD_LIMIT. A unit is the sum of the row's magnitudes over ROW_TOTAL. So an outlier blurs only its own quad.
     """
 
     kind: Kind
@@ -34,6 +42,7 @@ class Quantized:
     zeros: Tensor | None  # uint8 [out, groups]; without them, MIDPOINTS[kind]
     order: Tensor | None  # int32 [columns]
     dtype: torch.dtype  # of the model's other weights, which decides that of the activations
+    coarse: bool = False
 
     @property
     def columns(self) -> int:

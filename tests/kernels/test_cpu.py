@@ -1,5 +1,6 @@
 """Each Numba kernel against its torch twin, and against itself in other batches."""
 
+import dataclasses
 import os
 import platform
 import subprocess
@@ -52,6 +53,52 @@ def test_a_quantized_product_matches_its_twin_in_any_batch(kind, dtype, shape, g
     assert_close(whole, reference.Linear(weight, bias)(x), atol=3e-4, rtol=1e-5, equal_nan=True)
     for rows in range(1, 19):
         assert torch.equal(linear(x[-rows:]), whole[-rows:])
+
+
+def relative_error(ours, exact):
+    """Of each row."""
+    return (ours - exact).norm(dim=1) / exact.norm(dim=1)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("outputs", "inputs"), [(77, 33), (256, 1100), (130, 4096)])
+def test_a_projection_errs_less_than_float16_activations_would_in_any_batch(dtype, outputs, inputs):
+    weight, bias, x = torch.randn(outputs, inputs).to(dtype), torch.randn(outputs), torch.randn(131, inputs)
+    x[:40, 5] *= 300
+    x[40] = weight[0]  # this gives the largest integer sums
+    projection, exact = cpu.projection(weight, bias), reference.Linear(weight, bias)
+    whole = projection(x)
+    errors = relative_error(whole, exact(x))
+    assert errors[40:].mean() < relative_error(exact(x.half().float()), exact(x))[40:].mean()
+    assert errors.max() < 2**-11
+    for rows in range(1, 27):
+        assert torch.equal(projection(x[-rows:]), whole[-rows:])
+
+
+@pytest.mark.parametrize("shape", [(33, 16), (77, 592), (200, 14336)])
+def test_a_coarse_product_is_within_a_hundredth_whatever_its_signs_and_in_any_batch(shape):
+    weight = random_quantized("int8", shape, shape[1], False, False, torch.bfloat16, "cpu")
+    weight.codes[0], weight.codes[1], x = 255, 0, torch.randn(131, shape[1])
+    x[:40, 5] *= 300
+    x[0], x[1], x[2] = x[50].abs(), -x[51].abs(), 1  # these give the largest integer sums
+    coarse = dataclasses.replace(weight, coarse=True)
+    linear = cpu.Linear(coarse, None)
+    whole = linear(x)
+    errors = relative_error(whole, reference.Linear(weight, None)(x))
+    assert errors.mean() < 0.01 and errors.max() < 0.02
+    assert relative_error(whole, reference.Linear(coarse, None)(x)).median() < 1e-4
+    for rows in range(1, 19):
+        assert torch.equal(linear(x[-rows:]), whole[-rows:])
+
+
+@pytest.mark.parametrize("coarse", [False, True])
+def test_an_integer_product_keeps_zeros_and_does_not_hide_nan_or_infinity(coarse):
+    weight = random_quantized("int8", (20, 96), 96, False, False, torch.bfloat16, "cpu")
+    weight = dataclasses.replace(weight, coarse=True) if coarse else weight.dequantized().bfloat16()
+    x = torch.zeros(3, 96)
+    x[1, 70], x[2, 3] = torch.nan, torch.inf
+    result = cpu.projection(weight, None)(x)
+    assert not result[0].any() and not result[1:].isfinite().any()
 
 
 @pytest.mark.parametrize("centered", [False, True])
@@ -122,6 +169,27 @@ def test_attention_matches_its_twin_however_it_is_chunked(dtype, tolerance, head
         assert torch.equal(attend(cpu, layer, qkv, chunks), whole)
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.bfloat16, 3e-3)], ids=str)
+@pytest.mark.parametrize("window", [1024, 200])
+def test_attention_over_many_chunks_matches_its_twin_however_it_is_cut(dtype, tolerance, window):
+    layer = AttentionLayer((0, 3, 5), 48, 0.14, window, torch.empty(1024, 0), None, 1e-6, 22, dtype)
+    qkv, table = torch.randn(700, 432), torch.randperm(22)[None]
+    qkv[:, 240:336] *= torch.linspace(0.2, 2, 700)[:, None]  # so that peaks keep rising
+
+    def attend(ops, cuts):
+        attention, results = ops.Attention(layer), []
+        for positions in torch.arange(700).split(cuts):
+            slots = table[0, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
+            batch = Batch(positions, positions, slots, torch.tensor([0, len(positions)]), table)
+            results.append(attention(qkv[positions], batch))
+        return torch.cat(results)
+
+    whole = attend(cpu, 700)
+    assert_close(whole, attend(reference, 700), atol=tolerance, rtol=0)
+    for cuts in (1, 5, 127):
+        assert torch.equal(attend(cpu, cuts), whole)
+
+
 @pytest.mark.parametrize("window", [512, 170, 40])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_sequences_that_share_blocks_get_what_each_gets_alone(dtype, window):
@@ -182,7 +250,7 @@ def test_log_probs_match_their_twin_and_never_list_padding(top):
 def test_narrower_processors_pass_too(features):
     if features and torch.backends.cpu.get_cpu_capability() != "AVX512":
         pytest.skip("this is no wider a processor")
-    chosen = "(linear and float16 and not bfloat16) or (attention and bfloat16) or (quantized and 32-True)"
+    chosen = "(linear and float16 and not bfloat16) or (attention and bfloat16) or (quantized and 32-True) or coarse"
     environment = os.environ | {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features}
     run = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", __file__, "-k", chosen], env=environment, capture_output=True, text=True

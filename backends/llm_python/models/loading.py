@@ -71,7 +71,7 @@ class Loader:
             pair = [checkpoint.read(f"{name}.weight", (None, None)) for name in names]
             if len(pair) == 1 or torch.equal(*pair):
                 return embedding, embedding
-        return embedding, self._linear([head])
+        return embedding, self.ops.Linear(*head)
 
     def _table(self, name: str, length: int, rows: range) -> Linear:
         table = self.products.checkpoint.read(f"{name}.weight", (length, self.model.hidden_size))
@@ -93,7 +93,7 @@ class Loader:
         )
 
     def _linear(self, products: list[Product]) -> Projection:
-        parts = [self.ops.Linear(*product) for product in products]
+        parts = [self.ops.projection(*product) for product in products]
         self.on_progress(self.products.checkpoint.share_read)
         return parts[0] if len(parts) == 1 else _SideBySide(parts)
 

@@ -1,7 +1,7 @@
 """The matrices that one rank multiplies by. Sharding, fusing and quantising are transforms at load."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -143,7 +143,8 @@ class Products:
     def _finished(self, matrices: Sequence[Tensor | Coded]) -> Tensor | Quantized:
         coded = [matrix for matrix in matrices if isinstance(matrix, Coded)]
         if coded:
-            return stack(coded).packed(self.dtype)
+            coarse = self.quantize == "int8" and self.device.type == "cpu" and self.dtype != torch.float32
+            return replace(stack(coded).packed(self.dtype), coarse=coarse)
         plain = [matrix.to(self.device, self.dtype) for matrix in matrices if isinstance(matrix, Tensor)]
         return plain[0] if len(plain) == 1 else torch.cat(plain)
 

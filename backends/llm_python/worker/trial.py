@@ -86,13 +86,17 @@ class Cases:
         return True
 
     def _linears(self, ops: Ops) -> Iterator[tuple[Linear, int, int]]:
-        """Each kind of product, its number of inputs, and that of its outputs if its weights are plain."""
+        """Each kind of product, its number of inputs, and that of its outputs if it can serve as an embedding."""
         hidden, shard = self.model.hidden_size, self.shard
-        widening = [(outputs, hidden) for outputs in (self.qkv_size, self.up_size, len(shard.vocabulary))]
-        for outputs, inputs in [*widening, (hidden, len(shard.heads) * self.model.head_size), (hidden, len(shard.mlp))]:
+        widening = [(outputs, hidden) for outputs in (len(shard.vocabulary), self.qkv_size, self.up_size)]
+        narrowing = [(hidden, len(shard.heads) * self.model.head_size), (hidden, len(shard.mlp))]
+        for number, (outputs, inputs) in enumerate(widening + narrowing):
             pattern = self._random(509, inputs).to(self.dtype) * inputs**-0.5
-            linear = ops.Linear(pattern[torch.arange(outputs) % len(pattern)], self._random(outputs).to(self.dtype))
-            yield linear, inputs, outputs
+            product = pattern[torch.arange(outputs) % len(pattern)], self._random(outputs).to(self.dtype)
+            if number:
+                yield ops.projection(*product), inputs, 0
+            else:
+                yield ops.Linear(*product), inputs, outputs
         for weight in self.quantized:
             yield ops.Linear(weight, None), weight.columns if weight.order is None else int(weight.order.max()) + 1, 0
 

@@ -3,9 +3,11 @@
 from bulkhead_kernels.cpu.activation import activate
 from bulkhead_kernels.cpu.attention import Attention
 from bulkhead_kernels.cpu.linear import Linear
+from bulkhead_kernels.cpu.linear import projection as projection
 from bulkhead_kernels.cpu.norm import Norm
 from bulkhead_kernels.cpu.sampling import sample
 from bulkhead_kernels.cpu.scoring import log_probs
-from bulkhead_kernels.cpu.tape import record as record  # not in __all__: a module that wraps ops would be bypassed
+from bulkhead_kernels.cpu.tape import record as record
 
+# Without `projection` and `record`, which would bypass a module that wraps these.
 __all__ = ["Attention", "Linear", "Norm", "activate", "log_probs", "sample"]

@@ -1,53 +1,86 @@
 """Paged causal attention, for prefill and decode alike.
 
-Keys are cached as [blocks, kv_heads, head_size, BLOCK_SIZE] and values as [blocks, kv_heads, BLOCK_SIZE, head_size
-rounded up to a panel], so that each page is the right-hand side of `tile.multiply`. A task (see `tasks`) has a line of
-scores for each of its rows and each query head of one KV head. Positions that a line must not see get a weight of
-exactly 0, so its result does not depend on which others share its task.
+A task (see `tasks`) has a line for each of its rows and each query head of one KV head. It goes through the positions
+a chunk at a time, and keeps each line's peak score and its sums so far. Chunks start at fixed positions, and those that
+a line must not see get a weight of exactly 0, so its result does not depend on which others share its task.
 
-For 16-bit weights, values are cached as float16, and keys as int16 with a scale for each. Keys often have a few huge
-components: as float16 they put pythia-160m's log probabilities off by 0.03, and this way by 0.002.
+Over an int16 cache, a query is rounded to int16 too, and so are a line's weights within each chunk.
 """
+
+import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numba import prange
 from torch import Tensor
 
-from bulkhead_kernels.cpu.host import THREADS, Array, kernel, routine, signed, storage
-from bulkhead_kernels.cpu.pointer import Pointer, at, distance, take_next
-from bulkhead_kernels.cpu.rope import Cache, rotate_and_cache
+from bulkhead_kernels.cpu.cache import QUERY_LENGTH, Cache, Span, gather_units, list_runs, make_cache
+from bulkhead_kernels.cpu.host import PANEL, THREADS, Array, allocating, kernel, routine, signed
+from bulkhead_kernels.cpu.pointer import Pointer, at, take_next
+from bulkhead_kernels.cpu.rope import rotate_and_cache
 from bulkhead_kernels.cpu.tape import launch, output
 from bulkhead_kernels.cpu.tasks import list_tasks
-from bulkhead_kernels.cpu.tile import PANEL, Matrix, multiply, prefetch
-from bulkhead_kernels.cpu.vector import LANES, exponentiate, largest, load, store, tanh
+from bulkhead_kernels.cpu.tile import multiply
+from bulkhead_kernels.cpu.turns import RUN
+from bulkhead_kernels.cpu.vector import (
+    LANES,
+    any_at_least,
+    lane_max,
+    lane_sum,
+    load,
+    maximum,
+    quick_exp2,
+    round_to,
+    splat,
+    store,
+    tanh,
+    unit_of,
+)
 from bulkhead_kernels.ops import BLOCK_SIZE, AttentionLayer, Batch
 
 _TASK_LINES = 36
+_CHUNK = 4 * BLOCK_SIZE
+_STRIDE = _CHUNK + 2 * LANES  # so that lines do not collide in the cache
+_BITS = math.log2(math.e)  # scores are powers of two
+_LOWEST = np.finfo(np.float32).min
 
-Span = tuple[Pointer, int, int, int, int]
-"""A block table, a KV head, the first and the end position to be read, and the number of lines that read them."""
 Scoring = tuple[float, int, float, Array]
 """The scale, the window, the soft cap and ALiBi's slopes."""
 
 
+class _Desk(NamedTuple):
+    """One thread's memory. Up to `heads`, each has a row for each line."""
+
+    queries: Pointer
+    query_units: Pointer
+    scores: Pointer
+    weights: Pointer
+    weight_units: Pointer
+    peaks: Pointer
+    totals: Pointer
+    sums: Pointer
+    positions: Pointer
+    heads: Pointer
+    key_units: Pointer
+    value_units: Pointer
+    zeros: Pointer
+    ones: Pointer
+    places: Pointer
+    size: int  # of a head
+    padded: int  # and of a row of queries or sums
+
+
 class Attention:
     def __init__(self, layer: AttentionLayer) -> None:
-        size, pages = layer.head_size, (layer.blocks, layer.kv_heads)
-        wide = layer.dtype == torch.float32
-        self.cache = (
-            storage((*pages, size, BLOCK_SIZE), torch.float32 if wide else torch.int16)[1],
-            storage((*pages, BLOCK_SIZE), torch.float32)[1],
-            storage((*pages, BLOCK_SIZE, -(-size // PANEL) * PANEL), torch.float32 if wide else torch.float16)[1],
-        )
+        self.cache = make_cache(layer)
         self.cache_bytes = sum(array.nbytes for array in self.cache)
-        self.width = layer.heads * size
-        norms = torch.empty(0, size) if layer.head_norms is None else layer.head_norms.float()
+        self.width = layer.heads * layer.head_size
+        norms = torch.empty(0, layer.head_size) if layer.head_norms is None else layer.head_norms.float()
         head_starts = np.array(layer.head_starts)
         group = int(np.diff(head_starts).max())
-        # Both are applied to scores that have yet to be scaled.
-        cap, slopes = layer.soft_cap / layer.scale, torch.empty(0) if layer.alibi is None else layer.alibi / layer.scale
-        scoring = (layer.scale, layer.window, cap, slopes.numpy())
+        slopes = torch.empty(0) if layer.alibi is None else layer.alibi * _BITS
+        scoring = (layer.scale * _BITS, layer.window, layer.soft_cap * _BITS, slopes.numpy())
         self.constants = (layer.rope.numpy(), norms.numpy(), layer.eps, head_starts, group, *scoring)
 
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
@@ -57,73 +90,101 @@ class Attention:
 
 
 @routine
-def _score(scores: Matrix, queries: Pointer, zeros: Pointer, cache: Cache, span: Span) -> None:
-    """Fills the whole blocks that the span touches. A column of `scores` is a position."""
-    table, kv, oldest, end, lines = span
-    keys, key_scales, values = cache
-    _, kv_heads, size, _ = keys.shape
-    first_block, last_block = oldest // BLOCK_SIZE, (end - 1) // BLOCK_SIZE
-    for block in range(first_block, last_block + 1):
-        page, following = table[block] * kv_heads + kv, table[min(block + 1, last_block)] * kv_heads + kv
-        source, ahead = at(keys, page * size * BLOCK_SIZE), (following - page) * size * BLOCK_SIZE
-        if block == last_block:  # each page fetches the next, and the last keys fetch the first values
-            ahead = distance(source, at(values, (table[first_block] * kv_heads + kv) * BLOCK_SIZE * values.shape[3]))
-        for i in range(0, BLOCK_SIZE, LANES):
-            prefetch(at(key_scales, following * BLOCK_SIZE + i))
-        multiply(
-            (at(scores[0], block * BLOCK_SIZE), scores[1]),
-            (zeros, signed(0)),
-            (queries, size),
-            (source, signed(BLOCK_SIZE)),
-            (lines, size, signed(BLOCK_SIZE // PANEL)),
-            (signed(PANEL), ahead),
-        )
-        for i in range(0, BLOCK_SIZE, LANES):
-            units = load(at(key_scales, page * BLOCK_SIZE), i, BLOCK_SIZE, 0.0)
-            for number in range(lines):
-                line = at(scores[0], number * scores[1] + block * BLOCK_SIZE)
-                store(line, i, BLOCK_SIZE, load(line, i, BLOCK_SIZE, 0.0) * units)
-
-
-@routine
-def _weigh(line: Pointer, seen: int, length: int, head: int, scoring: Scoring) -> float:
-    """Turns `length` scores, of which it may see the first `seen`, into weights, and returns their sum."""
-    scale, window, cap, slopes = scoring
-    for i in range(0, seen if cap else 0, LANES):
-        store(line, i, seen, tanh(load(line, i, seen, 0.0) * (1 / cap)) * cap)
+def _finish_scores(desk: _Desk, line: int, first: int, length: int, scoring: Scoring) -> None:
+    """The line's scores start at position `first`."""
+    _, window, cap, slopes = scoring
+    scores, seen = at(desk.scores, line * _STRIDE), desk.positions[line] + 1 - first
+    for i in range(0, length if cap else 0, LANES):
+        store(scores, i, length, tanh(load(scores, i, length, 0.0) * (1 / cap)) * cap)
     if len(slopes):
-        slope = slopes[head]
-        for i in range(seen):
-            line[i] -= slope * np.float32(seen - 1 - i)
-    for i in range(seen - window):
-        line[i] = -np.inf
-    for i in range(seen, length):
-        line[i] = -np.inf
-    return exponentiate(line, line, length, largest(line, length), np.float32(scale))
+        slope = slopes[desk.heads[line]]
+        for i in range(length):
+            scores[i] -= slope * np.float32(seen - 1 - i)
+    for i in range(min(seen - window, length)):
+        scores[i] = -np.inf
+    for i in range(max(seen, 0), length):
+        scores[i] = -np.inf
 
 
 @routine
-def _mix(sums: Pointer, weights: Matrix, values: Array, span: Span) -> None:
-    """Adds the span's values to the sums."""
-    table, kv, oldest, end, lines = span
-    _, kv_heads, _, padded = values.shape
-    last_block = (end - 1) // BLOCK_SIZE
-    for block in range(oldest // BLOCK_SIZE, last_block + 1):
-        page, following = table[block] * kv_heads + kv, table[min(block + 1, last_block)] * kv_heads + kv
-        # Slots past the span's end hold whatever was there before, perhaps NaN. They are never read.
-        first, stop = max(oldest, block * BLOCK_SIZE), min(end, (block + 1) * BLOCK_SIZE)
+def _raise_peaks(desk: _Desk, lines: tuple[int, int], length: int) -> None:
+    """Moves each line's sums to the scale of its highest score so far."""
+    for line in range(*lines):
+        highest = splat(-np.inf)
+        for i in range(0, length, LANES):
+            highest = maximum(load(at(desk.scores, line * _STRIDE + i), 0, LANES, 0.0), highest)
+        if any_at_least(highest, desk.peaks[line]):
+            peak = lane_max(highest)
+            factor, desk.peaks[line] = quick_exp2(splat(desk.peaks[line] - peak)), peak
+            totals, sums = at(desk.totals, line * LANES), at(desk.sums, line * desk.padded)
+            store(totals, 0, LANES, load(totals, 0, LANES, 0.0) * factor)
+            for i in range(0, desk.padded, LANES):
+                store(at(sums, i), 0, LANES, load(at(sums, i), 0, LANES, 0.0) * factor)
+
+
+@routine
+def _weigh(desk: _Desk, lines: tuple[int, int], length: int) -> None:
+    """A weight carries its value's unit. Rounded, a line's add up to what int16 holds, so its products fit int32."""
+    for line in range(*lines):
+        scores, peak = at(desk.scores, line * _STRIDE), desk.peaks[line]
+        total, weight = load(at(desk.totals, line * LANES), 0, LANES, 0.0), splat(0.0)
+        for i in range(0, length, LANES):
+            mass = quick_exp2(load(at(scores, i), 0, LANES, 0.0) - peak)
+            scaled = mass * load(at(desk.value_units, i), 0, LANES, 0.0)
+            store(at(scores, i), 0, LANES, scaled)
+            total, weight = total + mass, weight + scaled
+        store(at(desk.totals, line * LANES), 0, LANES, total)
+        desk.weight_units[line] = lane_sum(weight) * np.float32(1 / 32766) + np.float32(1e-35)
+    for line in range(*lines):
+        round_to(at(desk.weights, line * _STRIDE), at(desk.scores, line * _STRIDE), length, desk.weight_units[line])
+
+
+@routine
+def _take_in(desk: _Desk, lines: tuple[int, int], cache: Cache, span: Span, scoring: Scoring) -> None:
+    """Adds the span's values to the lines' sums. Each chunk prefetches the next; the last, the next head's first."""
+    table, kv, oldest, end = span
+    line, count, none = lines[0], lines[1] - lines[0], signed(0)
+    pages, scores = at(cache[0], 0), (at(desk.scores, line * _STRIDE), signed(_STRIDE))
+    sums = (at(desk.sums, line * desk.padded), desk.padded)
+    first = oldest
+    while first < end:
+        stop = min(end, (first // _CHUNK + 1) * _CHUNK)
+        keys, listed = list_runs(desk.places, cache, (table, kv, first, stop))
+        head, following = (kv, stop) if stop < end else (min(kv + 1, cache[0].shape[1] - 1), oldest)
+        _, later = list_runs(at(desk.places, listed), cache, (table, head, following, min(end, following + _CHUNK)))
+        ahead, length = min(later, desk.padded // PANEL * (_CHUNK // BLOCK_SIZE)), -((first - stop) // LANES) * LANES
+        gather_units(desk.key_units, desk.value_units, cache[1], (table, kv, first, stop))
         multiply(
-            (sums, padded),
-            (sums, padded),
-            (at(weights[0], first), weights[1]),
-            (at(values, (page * BLOCK_SIZE + first % BLOCK_SIZE) * padded), padded),
-            (lines, stop - first, padded // PANEL),
-            (signed(PANEL), (following - page) * BLOCK_SIZE * padded),
+            scores,
+            (desk.zeros, none),
+            (at(desk.queries, line * desk.padded), desk.padded),
+            (at(desk.query_units, line), signed(1)),
+            (pages, desk.places, ahead),
+            (desk.key_units, signed(PANEL)),
+            (count, (stop - first + PANEL - 1) // PANEL),
+            (desk.size, desk.size),
         )
+        if scoring[2] or len(scoring[3]) or first + length > desk.positions[line] + 1 or end - first > scoring[1]:
+            for each in range(*lines):
+                _finish_scores(desk, each, first, length, scoring)
+        _raise_peaks(desk, lines, length)
+        _weigh(desk, lines, length)
+        multiply(
+            sums,
+            sums,
+            (at(desk.weights, line * _STRIDE), signed(_STRIDE)),
+            (at(desk.weight_units, line), signed(1)),
+            (pages, at(desk.places, keys), ahead),
+            (desk.ones, none),
+            (count, desk.padded // PANEL),
+            (stop - first, stop - first),
+        )
+        first = stop
 
 
 @routine
 def _attend(
+    desk: _Desk,
     out: Array,
     qkv: Array,
     cache: Cache,
@@ -133,58 +194,112 @@ def _attend(
 ) -> None:
     pieces, positions, tables = layout
     first_piece, end_piece, common, kv, first_head, group = task
-    size, padded = cache[0].shape[2], cache[2].shape[3]
-    first_row = pieces[first_piece, 1]
-    lines, newest = (pieces[end_piece - 1, 2] - first_row) * group, 0
+    first_row, size, padded = pieces[first_piece, 1], desk.size, desk.padded
+    lines = (pieces[end_piece - 1, 2] - first_row) * group
+    for line in range(lines):
+        row, head = first_row + line // group, first_head + line % group
+        query = at(qkv, row * qkv.shape[1] + head * size)
+        unit = unit_of(query, size, QUERY_LENGTH)
+        desk.positions[line], desk.heads[line] = positions[row], head
+        desk.query_units[line], desk.peaks[line] = unit * np.float32(scoring[0]), _LOWEST
+        store(at(desk.totals, line * LANES), 0, LANES, splat(0.0))
+        round_to(at(desk.queries, line * padded), query, size, unit)
+        for i in range(0, padded, LANES):
+            store(at(desk.sums, line * padded + i), 0, LANES, splat(0.0))
+
+    shared = common * BLOCK_SIZE // _CHUNK * _CHUNK
+    oldest = max(shared, positions[first_row] - scoring[1] + 1) // BLOCK_SIZE * BLOCK_SIZE
+    table = at(tables, pieces[first_piece, 0] * tables.shape[1])
+    _take_in(desk, (signed(0), lines), cache, (table, kv, signed(0), shared), scoring)
     for piece in range(first_piece, end_piece):
-        newest = max(newest, positions[pieces[piece, 2] - 1])
-    oldest = max(0, positions[first_row] - scoring[1] + 1)
-    origin = oldest // BLOCK_SIZE * BLOCK_SIZE
-    stride = (newest // BLOCK_SIZE + 1) * BLOCK_SIZE - origin + LANES  # odd in cache lines, so that none collide
+        own = ((pieces[piece, 1] - first_row) * group, (pieces[piece, 2] - first_row) * group)
+        table = at(tables, pieces[piece, 0] * tables.shape[1])
+        _take_in(desk, own, cache, (table, kv, oldest, positions[pieces[piece, 2] - 1] + 1), scoring)
 
-    scratch = np.empty(lines * (stride + size + padded + 1) + max(padded, BLOCK_SIZE), np.float32)
-    scratch[lines * stride :] = 0
-    scores, queries = at(scratch, -origin), at(scratch, lines * stride)
-    sums = at(queries, lines * size)
+    for line in range(lines):
+        result = at(out, (first_row + line // group) * out.shape[1] + desk.heads[line] * size)
+        inverse = np.float32(1) / lane_sum(load(at(desk.totals, line * LANES), 0, LANES, 0.0))
+        for i in range(0, size, LANES):
+            store(result, i, size, load(at(desk.sums, line * padded + i), 0, LANES, 0.0) * inverse)
+
+
+@allocating
+def _make_desk(lines: int, size: int, pages: Array) -> tuple[_Desk, tuple[Array, Array, Array]]:
+    """And the arrays that it points into."""
+    padded = pages.shape[3] // BLOCK_SIZE
+    rounded = np.empty(lines * (padded + _STRIDE), pages.dtype)
+    floats = np.empty(lines * (_STRIDE + padded + LANES + 3) + 3 * _CHUNK + PANEL + LANES, np.float32)
+    numbers = np.empty(2 * lines + 4 * padded * _CHUNK // (RUN * PANEL), np.intp)
+    zeros = at(floats, -(signed(floats.ctypes.data) // 4) % LANES)
+    key_units = at(zeros, _CHUNK)
+    ones = at(key_units, 2 * _CHUNK)
+    scores = at(ones, PANEL)
+    sums = at(scores, lines * _STRIDE)
     totals = at(sums, lines * padded)
-    zeros = at(totals, lines)
+    peaks = at(totals, lines * LANES)
+    for i in range(3 * _CHUNK + PANEL):
+        zeros[i] = i >= 3 * _CHUNK
+    desk = _Desk(
+        at(rounded, 0),
+        at(peaks, lines),
+        scores,
+        at(rounded, lines * padded),
+        at(peaks, 2 * lines),
+        peaks,
+        totals,
+        sums,
+        at(numbers, 0),
+        at(numbers, lines),
+        key_units,
+        at(key_units, _CHUNK),
+        zeros,
+        ones,
+        at(numbers, 2 * lines),
+        size,
+        padded,
+    )
+    return desk, (rounded, floats, numbers)
 
-    for line in range(lines):
-        query = at(qkv, (first_row + line // group) * qkv.shape[1] + (first_head + line % group) * size)
-        for i in range(0, size, LANES):
-            store(at(queries, line * size), i, size, load(query, i, size, 0.0))
 
-    shared = (at(tables, pieces[first_piece, 0] * tables.shape[1]), kv, signed(0), common * BLOCK_SIZE, lines)
-    _score((scores, stride), queries, zeros, cache, shared)
-    for mixing in range(2):  # a sum takes its values in the order of their positions, so the common ones come first
-        if mixing:
-            _mix(sums, (scores, stride), cache[2], shared)
-        for piece in range(first_piece, end_piece):
-            first, stop = (pieces[piece, 1] - first_row) * group, (pieces[piece, 2] - first_row) * group
-            table, end = at(tables, pieces[piece, 0] * tables.shape[1]), positions[pieces[piece, 2] - 1] + 1
-            own, span = (at(scores, first * stride), stride), (table, kv, max(oldest, shared[3]), end, stop - first)
-            if mixing:
-                _mix(at(sums, first * padded), own, cache[2], span)
-                continue
-            _score(own, at(queries, first * size), zeros, cache, span)
-            for line in range(first, stop):
-                seen, length = positions[first_row + line // group] + 1 - origin, -((origin - end) // LANES) * LANES
-                totals[line] = _weigh(at(scratch, line * stride), seen, length, first_head + line % group, scoring)
-
-    for line in range(lines):
-        result = at(out, (first_row + line // group) * out.shape[1] + (first_head + line % group) * size)
-        for i in range(0, size, LANES):
-            store(result, i, size, load(at(sums, line * padded), i, size, 0.0) / totals[line])
-    scratch[0] = 0  # Numba frees an array after its last use, and does not count uses of pointers into it
+@allocating
+def _work(
+    out: Array,
+    qkv: Array,
+    cache: Cache,
+    layout: tuple[Array, Array, Array],
+    tasks: Array,
+    head_starts: Array,
+    taken: Array,
+    shape: tuple[int, int, int],
+    scoring: Scoring,
+) -> None:
+    lines, size, together = shape
+    kv_heads = len(head_starts) - 1
+    desk, arrays = _make_desk(lines, size, cache[0])
+    ticket = take_next(taken) * together
+    while ticket < len(tasks) * kv_heads:
+        for number in range(ticket, ticket + together):
+            index, kv = len(tasks) - 1 - number // kv_heads, number % kv_heads  # the longest first
+            head, heads = head_starts[kv], head_starts[kv + 1] - head_starts[kv]
+            _attend(
+                desk,
+                out,
+                qkv,
+                cache,
+                layout,
+                (tasks[index, 0], tasks[index, 1], tasks[index, 2], kv, head, heads),
+                scoring,
+            )
+        ticket = take_next(taken) * together
+    arrays[0][0] = arrays[1][0] = arrays[2][0] = 0  # Numba frees an array after its last use, and counts no pointers
 
 
 @kernel
 def _attention(
     out: Array,
     qkv: Array,
-    keys: Array,
-    key_scales: Array,
-    values: Array,
+    pages: Array,
+    units: Array,
     positions: Array,
     slots: Array,
     starts: Array,
@@ -202,23 +317,16 @@ def _attention(
 ) -> None:
     if len(qkv) < 8:
         for row in range(len(qkv)):
-            rotate_and_cache(qkv, row, positions[row], slots[row], (keys, key_scales, values), rope, norms, eps)
+            rotate_and_cache(qkv, row, positions[row], slots[row], (pages, units), rope, norms, eps)
     else:
         for shared in prange(len(qkv)):
-            rotate_and_cache(
-                qkv, signed(shared), positions[shared], slots[shared], (keys, key_scales, values), rope, norms, eps
-            )
+            rotate_and_cache(qkv, signed(shared), positions[shared], slots[shared], (pages, units), rope, norms, eps)
 
-    kv_heads = keys.shape[1]
-    fair_share = len(qkv) * kv_heads // (2 * threads)
-    pieces, tasks = list_tasks(starts, positions, block_tables, window, max(1, min(_TASK_LINES // group, fair_share)))
+    kv_heads = pages.shape[1]
+    most_rows = max(1, min(_TASK_LINES // group, len(qkv) * kv_heads // (2 * threads)))
+    pieces, tasks = list_tasks(starts, positions, block_tables, window, most_rows)
+    together = kv_heads if len(tasks) >= 8 * threads else 1
     taken = np.zeros(1, np.intp)
     for _ in prange(threads):
-        number = take_next(taken)
-        while number < len(tasks) * kv_heads:
-            index, kv = len(tasks) - 1 - number // kv_heads, number % kv_heads  # the longest first
-            head, heads = head_starts[kv], head_starts[kv + 1] - head_starts[kv]
-            task = (tasks[index, 0], tasks[index, 1], tasks[index, 2], kv, head, heads)
-            layout = (pieces, positions, block_tables)
-            _attend(out, qkv, (keys, key_scales, values), layout, task, (scale, window, cap, slopes))
-            number = take_next(taken)
+        layout, shape = (pieces, positions, block_tables), (most_rows * group, norms.shape[1], together)
+        _work(out, qkv, (pages, units), layout, tasks, head_starts, taken, shape, (scale, window, cap, slopes))

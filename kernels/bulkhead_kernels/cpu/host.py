@@ -24,12 +24,17 @@ _ARM = platform.machine() == "aarch64"
 _AVX512 = "+avx512f" in _FEATURES.split(",")
 
 NATIVE_LANES = 16 if _AVX512 else 8 if "+avx" in _FEATURES.split(",") else 4
+PANEL = 2 * NATIVE_LANES
+"""Outputs of a product that are summed side by side."""
 REGISTERS = 32 if _AVX512 or _ARM else 16
 HAS_FLOAT16 = _ARM or "+f16c" in _FEATURES.split(",")
-_PAIR_PRODUCTS = {16: ("avx512bw", "avx512.pmaddw.d.512"), 8: ("avx2", "avx2.pmadd.wd"), 4: ("sse2", "sse2.pmadd.wd")}
-_NEEDED, _INSTRUCTION = _PAIR_PRODUCTS[NATIVE_LANES]
-PAIR_PRODUCT = f"llvm.x86.{_INSTRUCTION}" if f"+{_NEEDED}" in _FEATURES.split(",") else None
-"""The instruction that multiplies int16 lanes and adds neighbours, if there is one."""
+_NEEDED, *_INSTRUCTIONS = {
+    16: ("avx512bw", "avx512.pmaddw.d.512", "avx512.pmaddubs.w.512"),
+    8: ("avx2", "avx2.pmadd.wd", "avx2.pmadd.ub.sw"),
+    4: ("ssse3", "sse2.pmadd.wd", "ssse3.pmadd.ub.sw.128"),
+}[NATIVE_LANES]
+PAIR_PRODUCT, BYTE_PRODUCT = (f"llvm.x86.{n}" if f"+{_NEEDED}" in _FEATURES.split(",") else None for n in _INSTRUCTIONS)
+"""The instructions that multiply int16 lanes, or bytes, and add neighbours, if there are any."""
 FLOAT16 = np.dtype([("float16", np.uint16)])  # Numba looks up a record's type in C, but a string's in Python
 _STAND_INS = {torch.bfloat16: np.dtype(np.uint16), torch.float16: FLOAT16}
 THREADS: int = numba.config.NUMBA_NUM_THREADS
@@ -52,9 +57,15 @@ def kernel(function: Function) -> Function:
     return cast(Function, numba.njit(**options)(function))
 
 
-def routine(function: Function) -> Function:
+def routine(function: Function, counts_references: bool = False) -> Function:
     """A function that only kernels call. No fast-math: the compiler must not reorder a sum."""
-    return cast(Function, numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(function))
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": counts_references}
+    return cast(Function, numba.njit(error_model="numpy", **options)(function))
+
+
+def allocating(function: Function) -> Function:
+    """A routine that makes arrays, and so has to count references."""
+    return routine(function, counts_references=True)
 
 
 def threads_for(elements: int) -> int:

@@ -1,75 +1,43 @@
-"""Matrix product: float32 [rows, in] by weights packed as [panels, in, PANEL], in their own dtype, to [rows, out]."""
+"""Matrix product: float32 [rows, in] to [rows, out], by whichever kernel suits the weights."""
 
-from numba import prange
+import numpy as np
 from torch import Tensor
 
-from bulkhead_kernels.cpu.host import THREADS, Array, floats, kernel, routine, signed
-from bulkhead_kernels.cpu.pointer import at, read
+from bulkhead_kernels.cpu.coarse import CoarsePanels
+from bulkhead_kernels.cpu.fixed import FixedPanels
+from bulkhead_kernels.cpu.floats import FloatPanels
+from bulkhead_kernels.cpu.host import PAIR_PRODUCT, PANEL, floats
 from bulkhead_kernels.cpu.quantized import QuantizedPanels
 from bulkhead_kernels.cpu.tape import launch, output
-from bulkhead_kernels.cpu.tile import PANEL, TILE_ROWS, multiply, pack_panels
 from bulkhead_kernels.quantized import Quantized
-
-# A block of x this size stays in the second-level cache while the panels stream past it.
-_BLOCK_ROWS = 120
-_BLOCK_DEPTH = 1024
 
 
 class Linear:
-    def __init__(self, weight: Tensor | Quantized, bias: Tensor | None) -> None:
-        self.width = len(weight.codes if isinstance(weight, Quantized) else weight)
-        self.panels = QuantizedPanels(weight) if isinstance(weight, Quantized) else pack_panels(weight)
-        self.weight_bytes = self.panels.nbytes
+    def __init__(self, weight: Tensor | Quantized, bias: Tensor | None, fixed: bool = False) -> None:
+        self.panels: FloatPanels | FixedPanels | CoarsePanels | QuantizedPanels
+        if isinstance(weight, Quantized):
+            self.width = len(weight.codes)
+            self.panels = CoarsePanels(weight) if weight.coarse else QuantizedPanels(weight)
+            self.order = None if weight.order is None else weight.order.long().numpy()
+        else:
+            self.width, self.panels, self.order = len(weight), (FixedPanels if fixed else FloatPanels)(weight), None
+        self.weight_bytes = self.panels.nbytes + (0 if self.order is None else self.order.nbytes)
         self.bias = floats(bias, -(-self.width // PANEL) * PANEL)
 
     def __call__(self, x: Tensor) -> Tensor:
         values = x.numpy()
         out = output(len(values), len(self.bias))
-        if isinstance(self.panels, QuantizedPanels):
-            self.panels.multiply(out.numpy(), values, self.bias)
-        else:
-            launch(_linear, out.numpy(), values, self.panels, self.bias, THREADS)
+        if self.order is not None:
+            ordered = output(len(values), len(self.order)).numpy()
+            launch(np.take, values, self.order, 1, ordered, "clip")
+            values = ordered
+        self.panels.multiply(out.numpy(), values, self.bias)
         return out[:, : self.width].contiguous() if self.width % PANEL else out
 
     def rows(self, ids: Tensor) -> Tensor:
-        assert not isinstance(self.panels, QuantizedPanels)
-        out = output(len(ids), self.panels.shape[1])
-        launch(_unpack_rows, out.numpy(), self.panels, ids.numpy())
-        return out
+        assert isinstance(self.panels, FloatPanels)
+        return self.panels.rows(ids)
 
 
-@routine
-def _multiply_panels(out: Array, x: Array, panels: Array, bias: Array, first: int, end: int) -> None:
-    rows, depth = x.shape
-    width = out.shape[1]
-    # Many rows take long enough over one panel to fetch the next. Few rows only stream.
-    ahead = depth * PANEL if rows > TILE_ROWS else 128 * PANEL
-    block_depth = _BLOCK_DEPTH if rows > TILE_ROWS else depth
-    for row in range(0, rows, _BLOCK_ROWS):
-        target = (at(out, row * width + first * PANEL), width)
-        for k in range(0, depth, block_depth):
-            multiply(
-                target,
-                target if k else (at(bias, first * PANEL), 0),
-                (at(x, row * depth + k), depth),
-                (at(panels, (first * depth + k) * PANEL), signed(PANEL)),
-                (min(_BLOCK_ROWS, rows - row), min(block_depth, depth - k), end - first),
-                (depth * PANEL, ahead),
-            )
-
-
-@kernel
-def _linear(out: Array, x: Array, panels: Array, bias: Array, threads: int) -> None:
-    count = len(panels)
-    for thread in prange(threads):
-        part = signed(thread)
-        _multiply_panels(out, x, panels, bias, count * part // threads, count * (part + 1) // threads)
-
-
-@kernel
-def _unpack_rows(out: Array, panels: Array, ids: Array) -> None:
-    depth = panels.shape[1]
-    for row in prange(len(ids)):
-        column = at(panels, ids[row] // PANEL * depth * PANEL + ids[row] % PANEL)
-        for k in range(depth):
-            out[row, k] = read(column, k * PANEL)
+def projection(weight: Tensor | Quantized, bias: Tensor | None) -> Linear:
+    return Linear(weight, bias, fixed=PAIR_PRODUCT is not None and weight.dtype.itemsize == 2)

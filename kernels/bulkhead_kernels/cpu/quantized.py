@@ -10,11 +10,10 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from bulkhead_kernels.cpu.host import THREADS, Array, kernel, routine, signed, threads_for
+from bulkhead_kernels.cpu.host import PANEL, THREADS, Array, kernel, routine, signed, storage, threads_for
 from bulkhead_kernels.cpu.pointer import at, write
 from bulkhead_kernels.cpu.quantized_tile import ROWS, SLICE, STAND_INS, WIDE_ROWS, add_slice
-from bulkhead_kernels.cpu.tape import launch, output
-from bulkhead_kernels.cpu.tile import PANEL, pack_panels
+from bulkhead_kernels.cpu.tape import launch
 from bulkhead_kernels.cpu.vector import largest_magnitude
 from bulkhead_kernels.quantized import MIDPOINTS, Quantized
 
@@ -23,25 +22,31 @@ _BLOCK_ROWS = 96
 
 class QuantizedPanels:
     def __init__(self, weight: Quantized) -> None:
-        self.codes = pack_panels(_elements(weight)).view(STAND_INS[weight.kind])
-        self.scales = pack_panels(weight.scales)
+        self.codes = _pack_panels(_elements(weight)).view(STAND_INS[weight.kind])
+        self.scales = _pack_panels(weight.scales)
         self.zeros = np.full((1, 1, PANEL), MIDPOINTS[weight.kind], np.uint8)
         if weight.zeros is not None:
-            self.zeros = pack_panels(weight.zeros)
-        self.order = None if weight.order is None else weight.order.long().numpy()
+            self.zeros = _pack_panels(weight.zeros)
         size = weight.group_size
         starts = [group + offset for group in range(0, weight.columns, size) for offset in range(0, size, SLICE)]
         self.bounds = np.array([*starts, weight.columns])
         self.like_x = np.empty(0, np.float32 if weight.kind == "fp8" or weight.dtype == torch.float32 else np.int16)
-        self.nbytes = sum(a.nbytes for a in (self.codes, self.scales, self.zeros, self.order) if a is not None)
+        self.nbytes = self.codes.nbytes + self.scales.nbytes + self.zeros.nbytes
 
     def multiply(self, out: Array, x: Array, bias: Array) -> None:
-        if self.order is not None:
-            ordered = output(len(x), len(self.order)).numpy()
-            launch(np.take, x, self.order, 1, ordered, "clip")
-            x = ordered
         weights = (self.codes, self.scales, self.zeros)
         launch(_product, out, x, *weights, self.bounds, bias, self.like_x, threads_for(x.size), THREADS)
+
+
+def _pack_panels(matrix: Tensor) -> Array:
+    """[out, depth] as [panels, depth, PANEL], with zeros past the last output."""
+    whole, rest = divmod(len(matrix), PANEL)
+    packed, panels = storage((whole + (rest > 0), matrix.shape[1], PANEL), matrix.dtype)
+    packed[:whole] = matrix[: whole * PANEL].unflatten(0, (whole, PANEL)).transpose(1, 2)
+    if rest:
+        packed[whole] = 0
+        packed[whole, :, :rest] = matrix[whole * PANEL :].T
+    return panels
 
 
 def _elements(weight: Quantized) -> Tensor:

@@ -10,9 +10,10 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from bulkhead_kernels.cpu.host import HAS_FLOAT16, NATIVE_LANES, PAIR_PRODUCT, REGISTERS
-from bulkhead_kernels.cpu.pointer import FLOAT, INT32, emit_read, intrinsic
-from bulkhead_kernels.cpu.tile import PANEL, emit_prefetch, emit_shapes, no_unrolling
+from bulkhead_kernels.cpu.host import HAS_FLOAT16, NATIVE_LANES, PANEL, REGISTERS
+from bulkhead_kernels.cpu.integers import WORDS, emit_add_pair_products
+from bulkhead_kernels.cpu.pointer import FLOAT, FLOATS, INT32, emit_load, emit_prefetch, emit_read, intrinsic
+from bulkhead_kernels.cpu.tile import emit_shapes, no_unrolling
 from bulkhead_kernels.cpu.vector import emit_fma, emit_splat
 
 SLICE = 256
@@ -25,28 +26,8 @@ STAND_INS = {"int8": "int32", "int4": "uint32", "fp8": "uint8"}
 
 _SHAPES = [(rows, 1) for rows in range(1, ROWS + 1)] + [(rows, 2) for rows in range(1, WIDE_ROWS + 1)]
 _AHEAD = 8192
-_FLOATS, _WORDS, _SHORTS, _BYTES = (
-    ir.VectorType(element, NATIVE_LANES) for element in (FLOAT, INT32, ir.IntType(16), ir.IntType(8))
-)
-_PAIRS = ir.VectorType(ir.IntType(16), 2 * NATIVE_LANES)
+_SHORTS, _BYTES = (ir.VectorType(element, NATIVE_LANES) for element in (ir.IntType(16), ir.IntType(8)))
 _index = cgutils.intp_t
-
-
-def _load(builder: Any, address: Any, kind: Any) -> Any:
-    return builder.load(builder.bitcast(address, kind.as_pointer()), align=1)
-
-
-def _add_pair_products(builder: Any, a: Any, b: Any, total: Any) -> Any:
-    """Each lane of a and b holds two int16."""
-    if PAIR_PRODUCT:
-        function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(_WORDS, [_PAIRS] * 2), PAIR_PRODUCT)
-        total = builder.add(total, builder.call(function, [builder.bitcast(a, _PAIRS), builder.bitcast(b, _PAIRS)]))
-        # Integer sums may be reordered, and LLVM does it until 16 registers no longer hold them. This it cannot pass.
-        fence = ir.FunctionType(_WORDS, [_WORDS])
-        return builder.asm(fence, "", "=x,0", [total], side_effect=True) if REGISTERS == 16 else total
-    half = ir.Constant(_WORDS, 16)
-    low = builder.mul(*(builder.ashr(builder.shl(x, half), half) for x in (a, b)))
-    return builder.add(total, builder.add(low, builder.mul(*(builder.ashr(x, half) for x in (a, b)))))
 
 
 def _widen_fp8(builder: Any, codes: Any) -> Any:
@@ -54,13 +35,14 @@ def _widen_fp8(builder: Any, codes: Any) -> Any:
     if HAS_FLOAT16:
         bits = builder.shl(builder.sext(codes, _SHORTS), ir.Constant(_SHORTS, 7))
         halves = builder.and_(bits, ir.Constant(_SHORTS, ~0x4000))
-        return builder.fpext(builder.bitcast(halves, ir.VectorType(ir.HalfType(), NATIVE_LANES)), _FLOATS)
-    bits = builder.shl(builder.sext(codes, _WORDS), ir.Constant(_WORDS, 20))
-    floats = builder.bitcast(builder.and_(bits, ir.Constant(_WORDS, ~0x78000000)), _FLOATS)
-    return builder.fmul(floats, ir.Constant(_FLOATS, 2.0**112))
+        return builder.fpext(builder.bitcast(halves, ir.VectorType(ir.HalfType(), NATIVE_LANES)), FLOATS)
+    bits = builder.shl(builder.sext(codes, WORDS), ir.Constant(WORDS, 20))
+    floats = builder.bitcast(builder.and_(bits, ir.Constant(WORDS, ~0x78000000)), FLOATS)
+    return builder.fmul(floats, ir.Constant(FLOATS, 2.0**112))
 
 
-def _emit_tile(builder: Any, rows: int, panels: int, dtypes: tuple[Any, Any, Any], args: Any) -> None:
+def _emit_tile(builder: Any, shape: tuple[int, int], dtypes: tuple[Any, Any, Any], args: Any) -> None:
+    rows, panels = shape
     out, x, measures, codes, scales, zeros = (cgutils.unpack_tuple(builder, matrix) for matrix in args[:6])
     fp8, bits = dtypes[0] == types.uint8, 4 if dtypes[0] == types.uint32 else 8
     columns = 1 if fp8 else 32 // bits  # in one element of the codes
@@ -73,20 +55,20 @@ def _emit_tile(builder: Any, rows: int, panels: int, dtypes: tuple[Any, Any, Any
         return element(matrix, vector // 2, builder.add(offset, _index(vector % 2 * NATIVE_LANES)))
 
     def zero_of(vector: int) -> Any:
-        return builder.uitofp(_load(builder, of_vector(zeros, vector), _BYTES), _FLOATS)
+        return builder.uitofp(emit_load(builder, of_vector(zeros, vector), _BYTES), FLOATS)
 
     def weight_of(line: Any, vector: int, field: int) -> Any:
         if fp8:
-            return _widen_fp8(builder, _load(builder, line, _BYTES))
-        shift = ir.Constant(_WORDS, field // 2 * bits + field % 2 * 16)
-        mask = ir.Constant(_WORDS, (2**bits - 1) * (0x10001 if paired else 1))
-        code = builder.and_(builder.lshr(_load(builder, line, _WORDS), shift), mask)
-        return code if paired else builder.fsub(builder.sitofp(code, _FLOATS), zero_of(vector))
+            return _widen_fp8(builder, emit_load(builder, line, _BYTES))
+        shift = ir.Constant(WORDS, field // 2 * bits + field % 2 * 16)
+        mask = ir.Constant(WORDS, (2**bits - 1) * (0x10001 if paired else 1))
+        code = builder.and_(builder.lshr(emit_load(builder, line, WORDS), shift), mask)
+        return code if paired else builder.fsub(builder.sitofp(code, FLOATS), zero_of(vector))
 
     for matrix in (scales, zeros):
         emit_prefetch(builder, of_vector(matrix, 0, _index(16 * PANEL)))
     vectors = range(2 * panels)
-    nothing = ir.Constant(_WORDS if paired else _FLOATS, None)
+    nothing = ir.Constant(WORDS if paired else FLOATS, None)
     sums = {(row, vector): cgutils.alloca_once_value(builder, nothing) for row in range(rows) for vector in vectors}
     with cgutils.for_range(builder, builder.udiv(args[6], _index(columns))) as loop:
         lines = [of_vector(codes, vector, builder.mul(loop.index, _index(PANEL))) for vector in vectors]
@@ -96,8 +78,8 @@ def _emit_tile(builder: Any, rows: int, panels: int, dtypes: tuple[Any, Any, Any
             weights = [weight_of(line, vector, field) for vector, line in enumerate(lines)]
             column = builder.add(builder.mul(loop.index, _index(columns)), _index(field))
             for row in range(rows):
-                scalar = _load(builder, element(x, row, column), INT32 if paired else FLOAT)
-                value, add = emit_splat(builder, scalar, NATIVE_LANES), _add_pair_products if paired else emit_fma
+                scalar = emit_load(builder, element(x, row, column), INT32 if paired else FLOAT)
+                value, add = emit_splat(builder, scalar, NATIVE_LANES), emit_add_pair_products if paired else emit_fma
                 for vector, weight in enumerate(weights):
                     builder.store(add(builder, value, weight, builder.load(sums[row, vector])), sums[row, vector])
         body = builder.block
@@ -112,10 +94,10 @@ def _emit_tile(builder: Any, rows: int, panels: int, dtypes: tuple[Any, Any, Any
             )
             total = builder.load(sums[row, vector])
             if fp8:
-                total = builder.fmul(total, ir.Constant(_FLOATS, 256.0))
+                total = builder.fmul(total, ir.Constant(FLOATS, 256.0))
             elif paired:
-                total = emit_fma(builder, zero, minus_sum, builder.sitofp(total, _FLOATS))
-            target = builder.bitcast(element(out, row, _index(vector * NATIVE_LANES)), _FLOATS.as_pointer())
+                total = emit_fma(builder, zero, minus_sum, builder.sitofp(total, FLOATS))
+            target = builder.bitcast(element(out, row, _index(vector * NATIVE_LANES)), FLOATS.as_pointer())
             result = emit_fma(builder, total, builder.fmul(scale, unit), builder.load(target, align=4))
             builder.store(result, target, align=4)
 
@@ -130,6 +112,6 @@ def add_slice(_: Any, shape: Any, out: Any, x: Any, measures: Any, codes: Any, s
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         dtypes = (codes[0].dtype, scales[0].dtype, x[0].dtype)
-        emit_shapes(builder, args[0], _SHAPES, lambda rows, panels: _emit_tile(builder, rows, panels, dtypes, args[1:]))
+        emit_shapes(builder, args[0], len(_SHAPES), lambda n: _emit_tile(builder, _SHAPES[n], dtypes, args[1:]))
 
     return types.void(types.intp, out, x, measures, codes, scales, zeros, types.intp), emit

@@ -11,7 +11,7 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from bulkhead_kernels.cpu.host import Array, kernel, routine
+from bulkhead_kernels.cpu.host import Array, allocating, kernel, routine
 from bulkhead_kernels.cpu.pointer import Pointer, at
 from bulkhead_kernels.cpu.vector import (
     LANES,
@@ -135,7 +135,7 @@ def _first_at(logits: Pointer, count: int, peak: float) -> int:
     return token
 
 
-@routine
+@allocating
 def _sample_row(
     logits: Pointer, count: int, temperature: float, top_k: int, top_p: float, min_p: float, typical_p: float, key: int
 ) -> int:

@@ -5,7 +5,7 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from bulkhead_kernels.cpu.host import Array, kernel, routine
+from bulkhead_kernels.cpu.host import Array, allocating, kernel
 from bulkhead_kernels.cpu.pointer import at
 from bulkhead_kernels.cpu.vector import LANES, any_at_least, exponentiate, load, peak_of
 
@@ -15,7 +15,7 @@ def log_probs(logits: Tensor, vocabulary: int, tokens: Tensor, top: int) -> tupl
     return torch.from_numpy(chosen), torch.from_numpy(ids), torch.from_numpy(values)
 
 
-@routine
+@allocating
 def _score_row(logits: Array, vocabulary: int, token: int, ids: Array, values: Array) -> np.float32:
     peak = peak_of(at(logits, 0), len(logits))
     masses = np.empty_like(logits)

@@ -6,11 +6,11 @@ in one task, which reads those blocks once.
 
 import numpy as np
 
-from bulkhead_kernels.cpu.host import Array, routine
+from bulkhead_kernels.cpu.host import Array, allocating
 from bulkhead_kernels.ops import BLOCK_SIZE
 
 
-@routine
+@allocating
 def list_tasks(starts: Array, positions: Array, tables: Array, window: int, most_rows: int) -> tuple[Array, Array]:
     """The pieces, each (sequence, first row, end row), and the tasks, each (first piece, end piece, common blocks)."""
     room = starts[-1] // most_rows + len(starts)

@@ -1,7 +1,8 @@
 """The one matrix product behind linear layers and both halves of attention.
 
-The right-hand matrix is read in panels of PANEL columns. A tile of outputs stays in registers while it runs down a
-panel, so every output is a single chain of multiply-adds in index order, whichever tile computes it.
+The right-hand matrix is read in panels of PANEL columns, and a panel in runs, which may lie anywhere: a list gives
+their places in the order of use. A tile of outputs stays in registers while it goes down a panel, so every output is a
+single sum in index order, whichever tile computes it. The type of x decides what is multiplied (see `turns`).
 """
 
 from collections.abc import Callable
@@ -10,59 +11,30 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from torch import Tensor
 
-from bulkhead_kernels.cpu.host import NATIVE_LANES, REGISTERS, Array, routine, storage
-from bulkhead_kernels.cpu.pointer import FLOAT, INT32, Pointer, at, emit_read, intrinsic
+from bulkhead_kernels.cpu.host import NATIVE_LANES, PANEL, routine
+from bulkhead_kernels.cpu.pointer import FLOATS, Pointer, at, emit_load, emit_prefetch, intrinsic
+from bulkhead_kernels.cpu.turns import TURNS
 from bulkhead_kernels.cpu.vector import emit_fma, emit_splat
-
-PANEL = 2 * NATIVE_LANES
-TILE_ROWS = 12 if REGISTERS == 32 else 6
-WIDE_TILE_ROWS = 0 if NATIVE_LANES == 16 else TILE_ROWS // 3
-"""With this few rows, one panel has too few independent sums to keep the core busy, and a tile takes two.
-
-Where a panel is a whole cache line wide, memory is the limit anyway, and delivers one stream faster than two.
-"""
-
-_SHAPES = [(rows, 1) for rows in range(1, TILE_ROWS + 1)] + [(rows, 2) for rows in range(1, WIDE_TILE_ROWS + 1)]
-_FLOATS = ir.VectorType(FLOAT, NATIVE_LANES)
 
 Matrix = tuple[Pointer, int]
 """The first element, and the distance between rows."""
-Shape = tuple[int, int, int]
+Pair = tuple[int, int]
+Runs = tuple[Pointer, Pointer, int]
+"""An origin, the list of the runs' distances from it in whole runs, and how many entries further on to prefetch."""
+
+_index = cgutils.intp_t
 
 
-def pack_panels(matrix: Tensor) -> Array:
-    """[out, depth] as [panels, depth, PANEL], with zeros past the last output."""
-    whole, rest = divmod(len(matrix), PANEL)
-    packed, panels = storage((whole + (rest > 0), matrix.shape[1], PANEL), matrix.dtype)
-    packed[:whole] = matrix[: whole * PANEL].unflatten(0, (whole, PANEL)).transpose(1, 2)
-    if rest:
-        packed[whole] = 0
-        packed[whole, :, :rest] = matrix[whole * PANEL :].T
-    return panels
-
-
-def emit_prefetch(builder: Any, address: Any) -> None:
-    function_type = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, INT32, INT32, INT32])
-    prefetch = cgutils.get_or_insert_function(builder.module, function_type, "llvm.prefetch.p0")
-    builder.call(prefetch, [builder.bitcast(address, cgutils.voidptr_t), INT32(0), INT32(2), INT32(1)])
-
-
-@intrinsic
-def prefetch(_: Any, pointer: Any) -> Any:
-    return types.void(pointer), lambda context, builder, signature, args: emit_prefetch(builder, args[0])
-
-
-def emit_shapes(builder: Any, chosen: Any, shapes: list[tuple[int, int]], emit: Callable[[int, int], None]) -> None:
-    """Emits a tile of each shape, and runs that of shapes[chosen]."""
+def emit_shapes(builder: Any, chosen: Any, count: int, emit: Callable[[int], None]) -> None:
+    """Emits a tile of each shape from 0 to count - 1, and runs the chosen one."""
     done = builder.append_basic_block()
     switch = builder.switch(chosen, done)
-    for number, shape in enumerate(shapes):
+    for shape in range(count):
         case = builder.append_basic_block()
-        switch.add_case(number, case)
+        switch.add_case(shape, case)
         builder.position_at_end(case)
-        emit(*shape)
+        emit(shape)
         builder.branch(done)
     builder.position_at_end(done)
 
@@ -74,77 +46,106 @@ def no_unrolling(module: Any) -> Any:
     return hints
 
 
-def _emit_tile(builder: Any, rows: int, panels: int, dtype: Any, args: Any) -> None:
-    out, start, x, w = (cgutils.unpack_tuple(builder, matrix) for matrix in args[:4])
-    panel_stride, depth, ahead = args[4:]
-    index = cgutils.intp_t
+def _emit_tile(builder: Any, rows: int, dtypes: tuple[Any, Any], args: Any) -> None:
+    out, start, x, units, (origin, places, ahead), (part, parts) = (cgutils.unpack_tuple(builder, a) for a in args[:6])
+    scales, depth = args[6:]
+    turn = TURNS[dtypes[0]]
 
-    def element(matrix: Any, row: Any, column: Any) -> Any:
-        return builder.gep(matrix[0], [builder.add(builder.mul(row, matrix[1]), column)])
+    def element(matrix: Any, row: int, column: Any) -> Any:
+        return builder.gep(matrix[0], [builder.add(builder.mul(_index(row), matrix[1]), column)])
 
-    def outputs(matrix: Any, row: int, vector: int) -> Any:
-        return builder.bitcast(element(matrix, index(row), index(vector * NATIVE_LANES)), _FLOATS.as_pointer())
+    def run_at(number: Any) -> Any:
+        return builder.gep(
+            origin, [builder.mul(builder.load(builder.gep(places, [number])), _index(turn.weights * turn.in_run))]
+        )
 
-    cells = [(row, vector) for row in range(rows) for vector in range(2 * panels)]
-    sums = {cell: cgutils.alloca_once_value(builder, builder.load(outputs(start, *cell), align=4)) for cell in cells}
-    with cgutils.for_range(builder, depth) as loop:
-        weights = []
-        for panel in range(panels):
-            line = element(w, loop.index, builder.mul(index(panel), panel_stride))
-            emit_prefetch(builder, builder.gep(line, [ahead]))
-            weights += [
-                emit_read(builder, builder.gep(line, [index(i)]), dtype, NATIVE_LANES) for i in (0, NATIVE_LANES)
-            ]
-        for row in range(rows):
-            value = emit_splat(builder, builder.load(element(x, index(row), loop.index)), NATIVE_LANES)
-            for vector, weight in enumerate(weights):
-                total = sums[row, vector]
-                builder.store(emit_fma(builder, value, weight, builder.load(total)), total)
-        body = builder.block
-    body.terminator.set_metadata("llvm.loop", no_unrolling(builder.module))
-    for cell in cells:
-        builder.store(builder.load(sums[cell]), outputs(out, *cell), align=4)
+    def divide_up(count: Any, size: Any) -> Any:
+        return builder.udiv(builder.add(count, builder.sub(size, _index(1))), size)
+
+    # Each of a panel's tiles prefetches its own part of what comes next, so that memory is kept evenly busy.
+    turn_bytes = turn.weights * (2 if isinstance(dtypes[1], types.Record) else dtypes[1].bitwidth // 8)
+    pace, turns = divide_up(_index(turn_bytes), parts), divide_up(depth, _index(turn.columns))
+    skipped = builder.mul(part, _index(turn.in_run))
+    firsts = [turn.first(builder, element(units, row, _index(0))) for row in range(rows)]
+    sums = [[cgutils.alloca_once_value(builder, first) for _ in range(2)] for first in firsts]
+    with cgutils.for_range(builder, divide_up(turns, _index(turn.in_run))) as run:
+        weights = run_at(run.index)
+        fetched = builder.bitcast(run_at(builder.add(run.index, ahead)), cgutils.voidptr_t)
+        inputs = [element(x, row, builder.mul(run.index, _index(turn.inputs_in_run))) for row in range(rows)]
+        left = builder.sub(turns, builder.mul(run.index, _index(turn.in_run)))
+        count = builder.select(builder.icmp_signed("<", left, _index(turn.in_run)), left, _index(turn.in_run))
+        with cgutils.for_range(builder, count) as loop:
+            wanted = builder.gep(fetched, [builder.mul(builder.add(skipped, loop.index), pace)])
+            for offset in range(0, turn_bytes, 64):
+                emit_prefetch(builder, builder.gep(wanted, [_index(offset)]))
+            line = builder.gep(weights, [builder.mul(loop.index, _index(turn.weights))])
+            turn.emit(builder, sums, inputs, loop.index, line, dtypes[1])
+            body = builder.block
+        body.terminator.set_metadata("llvm.loop", no_unrolling(builder.module))
+
+    columns = [_index(0), _index(NATIVE_LANES)]
+    factors = [emit_load(builder, builder.gep(scales, [column]), FLOATS) for column in columns]
+    for row in range(rows):
+        unit = emit_splat(builder, builder.load(element(units, row, _index(0))), NATIVE_LANES)
+        for column, factor, place in zip(columns, factors, sums[row], strict=True):
+            total = builder.load(place)
+            total = total if total.type == FLOATS else builder.sitofp(total, FLOATS)
+            before = emit_load(builder, element(start, row, column), FLOATS)
+            target = builder.bitcast(element(out, row, column), FLOATS.as_pointer())
+            builder.store(emit_fma(builder, total, builder.fmul(factor, unit), before), target, align=4)
 
 
 @intrinsic
-def _tile(_: Any, shape: Any, out: Any, start: Any, x: Any, w: Any, panel_stride: Any, depth: Any, ahead: Any) -> Any:
-    """Runs the unrolled tile of _SHAPES[shape]."""
-
+def _tile(
+    _: Any, rows: Any, out: Any, start: Any, x: Any, units: Any, w: Any, share: Any, scales: Any, depth: Any
+) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        emit_shapes(
-            builder, args[0], _SHAPES, lambda rows, panels: _emit_tile(builder, rows, panels, w[0].dtype, args[1:])
-        )
+        dtypes, shape = (x[0].dtype, w[0].dtype), builder.sub(args[0], _index(1))
+        emit_shapes(builder, shape, TURNS[dtypes[0]].rows, lambda n: _emit_tile(builder, n + 1, dtypes, args[1:]))
 
-    return types.void(types.intp, out, start, x, w, types.intp, types.intp, types.intp), emit
+    return types.void(types.intp, out, start, x, units, w, share, scales, types.intp), emit
+
+
+@intrinsic
+def geometry(_: Any, x: Any) -> Any:
+    """The most rows in a tile, and the columns and the elements of x in a run."""
+    turn, result = TURNS[x.dtype], types.UniTuple(types.intp, 3)
+    values = [_index(turn.rows), _index(turn.columns * turn.in_run), _index(turn.inputs_in_run)]
+    return result(x), lambda context, builder, signature, args: context.make_tuple(builder, result, values)
 
 
 @routine
-def _from(matrix: Matrix, row: int, column: int) -> Matrix:
+def from_cell(matrix: Matrix, row: int, column: int) -> Matrix:
     return at(matrix[0], row * matrix[1] + column), matrix[1]
 
 
 @routine
-def multiply(out: Matrix, start: Matrix, x: Matrix, w: Matrix, shape: Shape, steps: tuple[int, int]) -> None:
-    """out = start + x @ w, where shape is (rows, depth, panels).
+def multiply(
+    out: Matrix, start: Matrix, x: Matrix, units: Matrix, w: Runs, scales: Matrix, shape: Pair, depth: Pair
+) -> None:
+    """out = start + the sum over slices of (x @ w) * units * scales. `start` may be `out`.
 
-    `start` may be `out`. `steps` is the distance between w's panels, and how far ahead of each read of w to prefetch.
+    `shape` is (rows, panels), and `depth` the columns of x and of a slice, which starts a run. `units` is [rows,
+    slices], and `scales` is [panels, slices * PANEL].
     """
-    rows, depth, panels = shape
-    panel_stride, ahead = steps
-    tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
+    (rows, panels), (columns, size) = shape, depth
+    most_rows, run, inputs = geometry(x[0])
+    tiles, runs = (rows + most_rows - 1) // most_rows, (columns + run - 1) // run
     height = (rows + tiles - 1) // tiles
-    panel = 0
-    while panel < panels:
-        wide = rows <= WIDE_TILE_ROWS and panel + 1 < panels
-        for row in range(0, rows, height):
-            _tile(
-                min(height, rows - row) - 1 + wide * TILE_ROWS,
-                _from(out, row, panel * PANEL),
-                _from(start, row, panel * PANEL),
-                _from(x, row, 0),
-                _from(w, 0, panel * panel_stride),
-                panel_stride,
-                depth,
-                ahead,
-            )
-        panel += 1 + wide
+    for panel in range(panels):
+        first = number = 0
+        while first < columns:
+            for tile in range(tiles):
+                row = tile * height
+                _tile(
+                    min(height, rows - row),
+                    from_cell(out, row, panel * PANEL),
+                    from_cell(out if first else start, row, panel * PANEL),
+                    from_cell(x, row, first // run * inputs),
+                    from_cell(units, row, number),
+                    (w[0], at(w[1], panel * runs + first // run), w[2]),
+                    (tile, tiles),
+                    at(scales[0], panel * scales[1] + number * PANEL),
+                    min(size, columns - first),
+                )
+            first, number = first + size, number + 1

@@ -15,7 +15,7 @@ from numba.core import cgutils
 from numba.extending import models, overload, register_model
 
 from bulkhead_kernels.cpu.host import routine
-from bulkhead_kernels.cpu.pointer import FLOAT, INT32, Pointer, intrinsic
+from bulkhead_kernels.cpu.pointer import FLOAT, INT32, ROUNDER, Pointer, emit_write, intrinsic
 
 Vector = Any
 LANES = 16
@@ -36,10 +36,14 @@ def emit_splat(builder: Any, scalar: Any, lanes: int) -> Any:
     return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(INT32, lanes), None))
 
 
-def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
-    function_type = ir.FunctionType(a.type, [a.type] * 3)
-    function = cgutils.get_or_insert_function(builder.module, function_type, f"llvm.fmuladd.v{a.type.count}f32")
-    return builder.call(function, [a, b, c])
+def _emit_call(name: str, builder: Any, *vectors: Any) -> Any:
+    kind = vectors[0].type
+    function_type = ir.FunctionType(kind, [kind] * len(vectors))
+    function = cgutils.get_or_insert_function(builder.module, function_type, f"llvm.{name}.v{kind.count}f32")
+    return builder.call(function, vectors)
+
+
+emit_fma = partial(_emit_call, "fmuladd")
 
 
 def _emit_maximum(builder: Any, a: Any, b: Any) -> Any:
@@ -86,6 +90,18 @@ def if_at_least(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
 def maximum(_: Any, a: Any, b: Any) -> Any:
     """b where either is NaN."""
     return _lanewise(_emit_maximum, (a, b))
+
+
+@intrinsic
+def magnitude(_: Any, vector: Any) -> Any:
+    return _lanewise(partial(_emit_call, "fabs"), (vector,))
+
+
+@intrinsic
+def nearest(_: Any, vector: Any) -> Any:
+    """The nearest whole numbers, of lanes below 2**22."""
+    rounder = ir.Constant(_IR, ROUNDER)
+    return _lanewise(lambda builder, x: builder.fsub(builder.fadd(x, rounder), rounder), (vector,))
 
 
 @intrinsic
@@ -157,6 +173,16 @@ def store(_: Any, pointer: Any, index: Any, end: Any, vector: Any) -> Any:
     return types.void(pointer, types.intp, types.intp, _VECTOR), emit
 
 
+@intrinsic
+def store_rounded(_: Any, pointer: Any, index: Any, vector: Any) -> Any:
+    """Writes all 16 lanes from pointer[index], as float32 or 16-bit integers."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        emit_write(builder, builder.gep(args[0], [args[1]]), args[2])
+
+    return types.void(pointer, types.intp, _VECTOR), emit
+
+
 @routine
 def exp(x: Vector) -> Vector:
     """Within two units in the last place. Below -64 it is 0, which keeps slow denormals out; NaN stays NaN."""
@@ -166,13 +192,23 @@ def exp(x: Vector) -> Vector:
 @routine
 def _bounded_exp(x: Vector) -> Vector:
     """For x up to 88."""
-    rounder = 1.5 * 2**23 + 127  # adding it rounds to an integer, and leaves the biased exponent in the lowest bits
+    rounder = ROUNDER + 127  # for a biased exponent
     biased = fma(x, 1.4426950408889634, rounder)
     whole = biased - rounder
     rest = fma(whole, 2.1219444005469057e-4, fma(whole, -0.693359375, x))  # ln 2, in two parts
     series = fma(fma(fma(fma(rest, 1 / 5040, 1 / 720), rest, 1 / 120), rest, 1 / 24), rest, 1 / 6)
     series = fma(fma(fma(series, rest, 0.5), rest, 1.0), rest, 1.0)
     return if_at_least(-64.0, x, 0.0, series * _as_exponent(biased))
+
+
+@routine
+def quick_exp2(x: Vector) -> Vector:
+    """For x up to 0, within 3e-6, in few steps that wait for each other. Below -90 it is 0; NaN stays NaN."""
+    biased = x + (ROUNDER + 127)
+    rest = x - (biased - (ROUNDER + 127))
+    square = rest * rest
+    series = fma(fma(square, 0.00958285345, fma(rest, 0.0559064276, 0.240240986)), square, fma(rest, 0.693124193, 1.0))
+    return if_at_least(-90.0, x, 0.0, series * _as_exponent(biased))
 
 
 @routine
@@ -186,9 +222,28 @@ def largest_magnitude(x: Pointer, size: int) -> np.float32:
     peak, zero = splat(0.0), splat(0.0)
     for i in range(0, size, LANES):
         value = load(x, i, size, 0.0)
-        peak = maximum(maximum(value, 0.0 - value), peak)
+        peak = maximum(magnitude(value), peak)
         zero += value * 0.0
     return np.float32(lane_max(peak) + lane_sum(zero))
+
+
+@routine
+def unit_of(x: Pointer, size: int, length: float) -> np.float32:
+    """The least unit in which x fits int16 and has no more than that Euclidean length. Not finite unless x is."""
+    peak, squares = splat(0.0), splat(0.0)
+    for i in range(0, size, LANES):
+        value = load(x, i, size, 0.0)
+        peak, squares = maximum(magnitude(value), peak), fma(value, value, squares)
+    by_length, by_peak = np.sqrt(lane_sum(squares)) / np.float32(length), lane_max(peak) / np.float32(32766)
+    return np.float32((by_peak if by_peak > by_length else by_length) + np.float32(1e-30))
+
+
+@routine
+def round_to(target: Pointer, x: Pointer, size: int, unit: np.float32) -> None:
+    """Writes x in that unit, and zeros up to a whole vector."""
+    inverse = np.float32(1) / unit
+    for i in range(0, size, LANES):
+        store_rounded(target, i, load(x, i, size, 0.0) * inverse)
 
 
 @routine

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from bulkhead_kernels.ops import activation_dtype
-from bulkhead_kernels.quantized import Quantized
+from bulkhead_kernels.quantized import QUAD_BLOCK, QUAD_LIMIT, ROW_TOTAL, Quantized
 
 
 class Linear:
@@ -24,9 +24,19 @@ class Linear:
         weight = self.weight
         if isinstance(weight, Quantized):
             x = x if weight.order is None else x[:, weight.order]
+            x = _coarse(x) if weight.coarse else x
             weight = weight.dequantized().to(x.dtype)
         return torch.nn.functional.linear(x, weight, self.bias)
 
     def rows(self, ids: Tensor) -> Tensor:
         assert isinstance(self.weight, Tensor)
         return self.weight[ids]
+
+
+def _coarse(x: Tensor) -> Tensor:
+    unit = x.abs().sum(1)[:, None, None, None] / ROW_TOTAL + 1e-30
+    quads = torch.nn.functional.pad(x, (0, -x.shape[1] % QUAD_BLOCK)).unflatten(1, (-1, 4, QUAD_BLOCK // 4)) / unit
+    reach = (quads.abs().sum(2, keepdim=True) + quads.sum(2, keepdim=True).abs()) / 2
+    step = (reach / QUAD_LIMIT + 0.501).round()
+    rounded: Tensor = (quads / step).round() * step * unit
+    return rounded.flatten(1)[:, : x.shape[1]]

@@ -1,0 +1,79 @@
+"""One turn of a tile's inner loop, for each type of x: it adds a few columns' products to two vectors of sums a row."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from bulkhead_kernels.cpu.host import NATIVE_LANES, PANEL, REGISTERS
+from bulkhead_kernels.cpu.integers import WORDS, emit_add_pair_products, emit_byte_products
+from bulkhead_kernels.cpu.pointer import FLOAT, FLOATS, INT32, emit_load, emit_read
+from bulkhead_kernels.cpu.vector import LANES, emit_fma, emit_splat
+from bulkhead_kernels.quantized import QUAD_BLOCK
+
+RUN = 32
+"""Columns in a run of float32 or int16 x."""
+
+_index = cgutils.intp_t
+
+
+class Turn(NamedTuple):
+    rows: int  # the most whose sums fit in registers
+    columns: int
+    weights: int  # elements
+    in_run: int
+    inputs_in_run: int  # elements of x
+    first: Callable[[Any, Any], Any]  # a row's sums at the start, given where its unit is
+    emit: Callable[[Any, list[list[Any]], list[Any], Any, Any, Any], None]
+
+
+def _input(builder: Any, row: Any, kind: Any, number: Any, offset: int = 0) -> Any:
+    """A 32-bit element of x, in every lane."""
+    elements = builder.gep(builder.bitcast(row, kind.as_pointer()), [builder.add(number, _index(offset))])
+    return emit_splat(builder, emit_load(builder, elements, kind), NATIVE_LANES)
+
+
+def _words(builder: Any, line: Any, count: int) -> list[Any]:
+    vectors = builder.bitcast(line, WORDS.as_pointer())
+    return [emit_load(builder, builder.gep(vectors, [_index(number)]), WORDS) for number in range(count)]
+
+
+def _floats(builder: Any, sums: list[list[Any]], x: list[Any], number: Any, line: Any, dtype: Any) -> None:
+    """Weights of any float type, as [column, PANEL]."""
+    weights = [emit_read(builder, builder.gep(line, [_index(i)]), dtype, NATIVE_LANES) for i in (0, NATIVE_LANES)]
+    for row, totals in zip(x, sums, strict=True):
+        value = _input(builder, row, FLOAT, number)
+        for weight, total in zip(weights, totals, strict=True):
+            builder.store(emit_fma(builder, value, weight, builder.load(total)), total)
+
+
+def _pairs(builder: Any, sums: list[list[Any]], x: list[Any], number: Any, line: Any, _: Any) -> None:
+    """int16 weights, as [column / 2, PANEL, 2]."""
+    weights = _words(builder, line, 2)
+    for row, totals in zip(x, sums, strict=True):
+        value = _input(builder, row, INT32, number)
+        for weight, total in zip(weights, totals, strict=True):
+            builder.store(emit_add_pair_products(builder, value, weight, builder.load(total)), total)
+
+
+def _quads(builder: Any, sums: list[list[Any]], x: list[Any], number: Any, line: Any, _: Any) -> None:
+    """Two quads, laid out as `coarse` says. The instruction that widens their sums also multiplies by their steps."""
+    weights = _words(builder, line, 4)
+    for row, totals in zip(x, sums, strict=True):
+        first, last, steps = (_input(builder, row, INT32, number, part * LANES // 2) for part in range(3))
+        for vector, total in enumerate(totals):
+            products = emit_byte_products(builder, [(weights[vector], first), (weights[2 + vector], last)])
+            builder.store(emit_add_pair_products(builder, products, steps, builder.load(total)), total)
+
+
+def _after_unit(builder: Any, unit: Any) -> Any:
+    return builder.fptosi(_input(builder, unit, FLOAT, _index(1)), WORDS)
+
+
+TURNS = {
+    types.float32: Turn(3 * REGISTERS // 8, 1, PANEL, RUN, RUN, lambda *_: ir.Constant(FLOATS, None), _floats),
+    types.int16: Turn(3 * REGISTERS // 8, 2, 2 * PANEL, RUN // 2, RUN, lambda *_: ir.Constant(WORDS, None), _pairs),
+    types.uint16: Turn(REGISTERS // 4, 8, 2 * PANEL, QUAD_BLOCK // 8, 3 * LANES, _after_unit, _quads),
+}
