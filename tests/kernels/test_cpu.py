@@ -6,12 +6,14 @@ import platform
 import subprocess
 import sys
 
+import numba
 import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
 
 from bulkhead_kernels import cpu, reference
+from bulkhead_kernels.cpu import cores
 from bulkhead_kernels.cpu.tasks import list_tasks
 from bulkhead_kernels.ops import BLOCK_SIZE, AttentionLayer, Batch
 from bulkhead_kernels.quantized import random_quantized
@@ -236,6 +238,25 @@ def test_a_tape_replays_kernels_and_torch_on_new_inputs():
     for _ in range(2):
         x.normal_()
         assert torch.equal(replay(), work())
+
+
+def test_threads_give_way_to_busy_neighbours_and_come_back_with_the_same_results(monkeypatch):
+    most, projection, x = (
+        numba.config.NUMBA_NUM_THREADS,
+        cpu.projection(torch.randn(99, 70).half(), None),
+        torch.randn(9, 70),
+    )
+    # Seconds so far: on the clock, of idle cores, and of waiting for one.
+    readings = iter(
+        [(-9, 0, {"1": 0}), (-8, 0, {"1": 0.2}), (-7, 0, {"1": most + 0.2}), (-6, 0.3, {}), (-5, most + 0.3, {})]
+    )
+    assert cores._read().queued
+    monkeypatch.setattr(cores, "_read", lambda: cores._Reading(*next(readings)))
+    govern, expected = cores.Governor(), projection(x)
+    for threads in (most, 1, 1, most):
+        govern()
+        assert numba.get_num_threads() == threads
+        assert torch.equal(projection(x), expected)
 
 
 @pytest.mark.parametrize("top", [0, 1, 20])

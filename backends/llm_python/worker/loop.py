@@ -4,10 +4,11 @@ The device is never left waiting for the host. A step is planned and launched wh
 with its unknown tokens filled in on the device; only then are that one's tokens read. Sampling comes after that, so
 penalties and bans always see every earlier token. On a CPU each step is over when it has been launched.
 
-A step with drafts is the exception: it waits. Its rows are sampled one after another, each as in a step of its own, for
-as long as the drafts prove right. So no penalty or grammar ever has to be rolled back.
+A step with drafts is the exception: it waits. Its rows are sampled each as in a step of its own, and count for as long
+as the drafts prove right. Under a penalty or a grammar they are sampled one after another, so nothing is rolled back.
 """
 
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -24,7 +25,7 @@ from llm_python.models.architecture import read_architecture
 from llm_python.worker.constraints import Constraints
 from llm_python.worker.gallery import Gallery
 from llm_python.worker.runner import Runner
-from llm_python.worker.sampler import Drawn, Sampler
+from llm_python.worker.sampler import Drawn, Sampler, looks_back
 from llm_python.worker.steering import Steering
 
 _CHEAP_ROWS = {"cpu": 6, "cuda": 16}
@@ -104,14 +105,21 @@ class StepLoop:
             turns.append((sequence, row, drafts))
             row += 1 + len(drafts)
         while turns:
-            rows = torch.stack([logits[row] for _, row, _ in turns])
-            tokens = self._sampler.sample(rows, [sequence for sequence, _, _ in turns]).wait()
-            following = []
-            for (sequence, row, drafts), token in zip(turns, tokens, strict=True):
-                updates.append(self.scheduler.record(sequence, token))
-                if drafts[:1] == [token.id] and not sequence.closed:
+            counts = [1 if looks_back(sequence.job) else 1 + len(drafts) for sequence, _, drafts in turns]
+            asked = [
+                (sequence, row + i, i) for (sequence, row, _), n in zip(turns, counts, strict=True) for i in range(n)
+            ]
+            sequences, rows, ahead = map(list, zip(*asked, strict=True))
+            chosen = logits if len(rows) == len(logits) else torch.stack([logits[row] for row in rows])
+            tokens, following = iter(self._sampler.sample(chosen, sequences, ahead).wait()), []
+            for (sequence, row, drafts), count in zip(turns, counts, strict=True):
+                for number, token in enumerate(list(itertools.islice(tokens, count))):
+                    updates.append(self.scheduler.record(sequence, token))
+                    if drafts[number : number + 1] != [token.id] or sequence.closed:
+                        break
                     self.scheduler.accept(sequence)
-                    following.append((sequence, row + 1, drafts[1:]))
+                else:
+                    following.append((sequence, row + count, drafts[count:]))
             turns = following
         return list(filter(None, updates))
 

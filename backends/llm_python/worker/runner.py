@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib
 import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -33,6 +34,8 @@ class Runner:
     def __init__(self, setup: Setup, ranks: RankGroup, on_progress: Callable[[float], None]) -> None:
         self.setup, self.ranks, self.device = setup, ranks, ranks.device
         self.ops = load_ops(setup.kernels, setup.replaced_ops)
+        governor = getattr(importlib.import_module(setup.kernels), "Governor", None)
+        self._govern: Callable[[], None] = governor() if governor else lambda: None
         model = read_architecture(setup.record)
         shard, checkpoint = plan_shard(model, ranks.rank, ranks.size), Checkpoint(model)
         self.dtype = checkpoint.dtype(setup.dtype)
@@ -91,6 +94,7 @@ class Runner:
 
         `features` are the embeddings of the plan's image rows, which only rank 0 has.
         """
+        self._govern()
         if min(plan.tokens) < 0:
             self.ranks.broadcast(self.drawn)
         limits = (self.setup.vocabulary, self.setup.context, self.blocks)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bulkhead_kernels.ops import Draw, Ops
-from llm_python.contract.jobs import Token
+from llm_python.contract.jobs import Job, Token
 from llm_python.engine.sequence import Sequence
 from llm_python.worker.batch import upload
 from llm_python.worker.penalties import Penalties, has_penalties
@@ -21,6 +21,11 @@ _LOWEST = float(np.finfo(np.float32).min)
 def noise_key(seed: int, index: int, position: int) -> int:
     digest = hashlib.blake2b(struct.pack("<QQQ", seed, index, position), digest_size=8).digest()
     return int.from_bytes(digest, "little", signed=True)
+
+
+def looks_back(job: Job) -> bool:
+    """Whether the choice of a token depends on those before it, other than through the logits."""
+    return has_penalties(job) or job.sampling.watermark or job.grammar is not None
 
 
 class Drawn:
@@ -51,12 +56,13 @@ class Sampler:
         self._ops, self._vocabulary, self._steering = ops, vocabulary, steering
         self._penalties: WeakKeyDictionary[Sequence, Penalties] = WeakKeyDictionary()
 
-    def sample(self, logits: Tensor, sequences: list[Sequence]) -> Drawn:
-        """Every token that the sequences have drawn before must have been recorded."""
+    def sample(self, logits: Tensor, sequences: list[Sequence], ahead: list[int] | None = None) -> Drawn:
+        """A row draws its sequence's next token; or, unless its job `looks_back`, the one so many `ahead` of that."""
         options = [sequence.job.sampling for sequence in sequences]
         filters = [(o.temperature, o.top_p, o.min_p, o.typical_p) for o in options]
         keys = [
-            (o.top_k, noise_key(o.seed, s.job.index, len(s.tokens))) for o, s in zip(options, sequences, strict=True)
+            (o.top_k, noise_key(o.seed, s.job.index, len(s.tokens) + skipped))
+            for o, s, skipped in zip(options, sequences, ahead or [0] * len(options), strict=True)
         ]
         temperature, top_p, min_p, typical_p = upload(list(zip(*filters, strict=True)), np.float32, logits.device)
         top_k, key = upload(list(zip(*keys, strict=True)), np.int64, logits.device)

@@ -2,6 +2,7 @@
 
 from bulkhead_kernels.cpu.activation import activate
 from bulkhead_kernels.cpu.attention import Attention
+from bulkhead_kernels.cpu.cores import Governor as Governor
 from bulkhead_kernels.cpu.linear import Linear
 from bulkhead_kernels.cpu.linear import projection as projection
 from bulkhead_kernels.cpu.norm import Norm

@@ -5,7 +5,7 @@ from typing import get_args
 from numba import prange
 from torch import Tensor
 
-from bulkhead_kernels.cpu.host import Array, kernel, routine, signed, threads_for
+from bulkhead_kernels.cpu.host import FEW, Array, kernel, routine, signed
 from bulkhead_kernels.cpu.pointer import at
 from bulkhead_kernels.cpu.tape import launch, output
 from bulkhead_kernels.cpu.vector import LANES, Vector, exp, fma, if_at_least, load, store, tanh
@@ -18,7 +18,7 @@ _SILU, _GELU, _GELU_TANH, _TANH = (_CODES[kind] for kind in ("silu", "gelu", "ge
 def activate(x: Tensor, kind: ActivationKind, gated: bool) -> Tensor:
     values = x.numpy()
     out = output(len(values), values.shape[1] // (1 + gated))
-    launch(_activate, out.numpy(), values, _CODES[kind], gated, threads_for(values.size))
+    launch(_activate, out.numpy(), values, _CODES[kind], gated)
     return out
 
 
@@ -54,8 +54,8 @@ def _activate_row(row: int, out: Array, x: Array, code: int, gated: bool) -> Non
 
 
 @kernel
-def _activate(out: Array, x: Array, code: int, gated: bool, threads: int) -> None:
-    if threads == 1:
+def _activate(out: Array, x: Array, code: int, gated: bool) -> None:
+    if x.size < FEW:
         for row in range(len(x)):
             _activate_row(row, out, x, code, gated)
     else:

@@ -16,7 +16,7 @@ from numba import prange
 from torch import Tensor
 
 from bulkhead_kernels.cpu.cache import QUERY_LENGTH, Cache, Span, gather_units, list_runs, make_cache
-from bulkhead_kernels.cpu.host import PANEL, THREADS, Array, allocating, kernel, routine, signed
+from bulkhead_kernels.cpu.host import PANEL, Array, allocating, kernel, routine, signed, thread_count
 from bulkhead_kernels.cpu.pointer import Pointer, at, take_next
 from bulkhead_kernels.cpu.rope import rotate_and_cache
 from bulkhead_kernels.cpu.tape import launch, output
@@ -85,7 +85,7 @@ class Attention:
 
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
         out = output(len(qkv), self.width)
-        launch(_attention, out.numpy(), qkv.numpy(), *self.cache, *batch.host, *self.constants, THREADS)
+        launch(_attention, out.numpy(), qkv.numpy(), *self.cache, *batch.host, *self.constants)
         return out
 
 
@@ -313,8 +313,8 @@ def _attention(
     window: int,
     cap: float,
     slopes: Array,
-    threads: int,
 ) -> None:
+    threads = thread_count()
     if len(qkv) < 8:
         for row in range(len(qkv)):
             rotate_and_cache(qkv, row, positions[row], slots[row], (pages, units), rope, norms, eps)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numba import prange
 
-from bulkhead_kernels.cpu.host import PANEL, THREADS, Array, floats, kernel, routine, signed, threads_for
+from bulkhead_kernels.cpu.host import FEW, PANEL, Array, floats, kernel, routine, signed, thread_count
 from bulkhead_kernels.cpu.panels import multiply_share, pack
 from bulkhead_kernels.cpu.pointer import at
 from bulkhead_kernels.cpu.tape import launch
@@ -36,7 +36,7 @@ class CoarsePanels:
         self.nbytes = self.runs.nbytes + self.scales.nbytes
 
     def multiply(self, out: Array, x: Array, bias: Array) -> None:
-        launch(_product, out, x, self.runs, self.places, self.scales, bias, threads_for(x.size), THREADS)
+        launch(_product, out, x, self.runs, self.places, self.scales, bias)
 
 
 @routine
@@ -68,13 +68,12 @@ def _round_row(row: int, rounded: Array, measures: Array, x: Array) -> None:
 
 
 @kernel
-def _product(
-    out: Array, x: Array, runs: Array, places: Array, scales: Array, bias: Array, rounding_threads: int, threads: int
-) -> None:
+def _product(out: Array, x: Array, runs: Array, places: Array, scales: Array, bias: Array) -> None:
+    threads = thread_count()
     rows, blocks = len(x), (x.shape[1] + QUAD_BLOCK - 1) // QUAD_BLOCK
     rounded = np.empty((rows, 3 * LANES * blocks + 32), np.uint16)  # so that rows do not collide in the cache
     measures = np.empty((rows, 2), np.float32)
-    if rounding_threads == 1:
+    if x.size < FEW:
         for row in range(rows):
             _round_row(row, rounded, measures, x)
     else:

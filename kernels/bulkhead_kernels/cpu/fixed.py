@@ -10,7 +10,7 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from bulkhead_kernels.cpu.host import PANEL, THREADS, Array, kernel, routine, signed, threads_for
+from bulkhead_kernels.cpu.host import FEW, PANEL, Array, kernel, routine, signed, thread_count
 from bulkhead_kernels.cpu.panels import multiply_share, pack
 from bulkhead_kernels.cpu.pointer import at
 from bulkhead_kernels.cpu.tape import launch
@@ -40,7 +40,7 @@ class FixedPanels:
 
     def multiply(self, out: Array, x: Array, bias: Array) -> None:
         weights = (self.runs, self.places, self.scales, bias)
-        launch(_product, out, x, *weights, self.slice, self.x_length, threads_for(x.size), THREADS)
+        launch(_product, out, x, *weights, self.slice, self.x_length)
 
 
 @routine
@@ -61,21 +61,13 @@ def _round_weights(codes: Array, units: Array, weights: Array, size: int, length
 
 @kernel
 def _product(
-    out: Array,
-    x: Array,
-    runs: Array,
-    places: Array,
-    scales: Array,
-    bias: Array,
-    size: int,
-    length: float,
-    rounding_threads: int,
-    threads: int,
+    out: Array, x: Array, runs: Array, places: Array, scales: Array, bias: Array, size: int, length: float
 ) -> None:
+    threads = thread_count()
     (rows, depth), slices = x.shape, scales.shape[1]
     rounded = np.empty((rows, slices * size + RUN), np.int16)  # so that rows do not collide in the cache
     units = np.empty((rows, slices), np.float32)
-    if rounding_threads == 1:
+    if x.size < FEW:
         for row in range(rows):
             _round_row(row, rounded, units, x, size, length, False)
     else:

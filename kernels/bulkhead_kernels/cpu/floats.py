@@ -4,7 +4,7 @@ import numpy as np
 from numba import prange
 from torch import Tensor
 
-from bulkhead_kernels.cpu.host import PANEL, THREADS, Array, kernel, signed
+from bulkhead_kernels.cpu.host import PANEL, Array, kernel, signed, thread_count
 from bulkhead_kernels.cpu.panels import multiply_share, pack
 from bulkhead_kernels.cpu.pointer import at, read
 from bulkhead_kernels.cpu.tape import launch, output
@@ -19,7 +19,7 @@ class FloatPanels:
         self.depth, self.nbytes = weight.shape[1], self.runs.nbytes
 
     def multiply(self, out: Array, x: Array, bias: Array) -> None:
-        launch(_product, out, x, self.runs, self.places, bias, _ONES, THREADS)
+        launch(_product, out, x, self.runs, self.places, bias, _ONES)
 
     def rows(self, ids: Tensor) -> Tensor:
         out = output(len(ids), self.depth)
@@ -28,7 +28,8 @@ class FloatPanels:
 
 
 @kernel
-def _product(out: Array, x: Array, runs: Array, places: Array, bias: Array, ones: Array, threads: int) -> None:
+def _product(out: Array, x: Array, runs: Array, places: Array, bias: Array, ones: Array) -> None:
+    threads = thread_count()
     depth = x.shape[1]
     for thread in prange(threads):
         unscaled, w = (at(ones, 0), signed(0)), (at(runs, 0), at(places, 0))

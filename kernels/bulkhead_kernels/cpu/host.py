@@ -37,7 +37,8 @@ PAIR_PRODUCT, BYTE_PRODUCT = (f"llvm.x86.{n}" if f"+{_NEEDED}" in _FEATURES.spli
 """The instructions that multiply int16 lanes, or bytes, and add neighbours, if there are any."""
 FLOAT16 = np.dtype([("float16", np.uint16)])  # Numba looks up a record's type in C, but a string's in Python
 _STAND_INS = {torch.bfloat16: np.dtype(np.uint16), torch.float16: FLOAT16}
-THREADS: int = numba.config.NUMBA_NUM_THREADS
+FEW = 16384
+"""Waking the other threads costs as much as a pass over this many elements."""
 
 # Numba notices a change only in a kernel's own file, not in what the kernel calls, so all of them name the cache.
 _SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parent.parent / "ops.py"]
@@ -48,6 +49,8 @@ numba.config.CACHE_DIR = str(Path(_CACHE, _VERSION))
 
 signed = cast(Callable[[int], int], np.intp)
 """A prange counter is unsigned and a constant is a literal. Either would have its callee compiled once more."""
+thread_count = cast(Callable[[], int], numba.types.ExternalFunction("get_num_threads", numba.intp()))
+"""For kernels, which could not be cached if they called `numba.get_num_threads`."""
 
 
 def kernel(function: Function) -> Function:
@@ -66,11 +69,6 @@ def routine(function: Function, counts_references: bool = False) -> Function:
 def allocating(function: Function) -> Function:
     """A routine that makes arrays, and so has to count references."""
     return routine(function, counts_references=True)
-
-
-def threads_for(elements: int) -> int:
-    """Waking the other threads costs as much as a pass over a few thousand elements."""
-    return THREADS if elements >= 16384 else 1
 
 
 class _Arena:

@@ -4,7 +4,7 @@ import numpy as np
 from numba import prange
 from torch import Tensor
 
-from bulkhead_kernels.cpu.host import Array, floats, kernel, routine, signed, threads_for
+from bulkhead_kernels.cpu.host import FEW, Array, floats, kernel, routine, signed
 from bulkhead_kernels.cpu.pointer import Pointer, at
 from bulkhead_kernels.cpu.tape import launch, output
 from bulkhead_kernels.cpu.vector import LANES, fma, lane_sum, load, splat, store
@@ -20,7 +20,7 @@ class Norm:
         sums = residual.numpy()
         out = output(*sums.shape)
         added = _NO_DELTA if delta is None else delta.numpy()
-        launch(_norm, out.numpy(), added, sums, *self.constants, threads_for(sums.size))
+        launch(_norm, out.numpy(), added, sums, *self.constants)
         return out
 
 
@@ -53,8 +53,8 @@ def _norm_row(row: int, out: Array, delta: Array, sums: Array, w: Array, b: Arra
 
 
 @kernel
-def _norm(out: Array, delta: Array, sums: Array, w: Array, b: Array, eps: float, centered: bool, threads: int) -> None:
-    if threads == 1:
+def _norm(out: Array, delta: Array, sums: Array, w: Array, b: Array, eps: float, centered: bool) -> None:
+    if sums.size < FEW:
         for row in range(len(sums)):
             _norm_row(row, out, delta, sums, w, b, eps, centered)
     else:

@@ -10,7 +10,7 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from bulkhead_kernels.cpu.host import PANEL, THREADS, Array, kernel, routine, signed, storage, threads_for
+from bulkhead_kernels.cpu.host import FEW, PANEL, Array, kernel, routine, signed, storage, thread_count
 from bulkhead_kernels.cpu.pointer import at, write
 from bulkhead_kernels.cpu.quantized_tile import ROWS, SLICE, STAND_INS, WIDE_ROWS, add_slice
 from bulkhead_kernels.cpu.tape import launch
@@ -35,7 +35,7 @@ class QuantizedPanels:
 
     def multiply(self, out: Array, x: Array, bias: Array) -> None:
         weights = (self.codes, self.scales, self.zeros)
-        launch(_product, out, x, *weights, self.bounds, bias, self.like_x, threads_for(x.size), THREADS)
+        launch(_product, out, x, *weights, self.bounds, bias, self.like_x)
 
 
 def _pack_panels(matrix: Tensor) -> Array:
@@ -123,21 +123,13 @@ def _start_from_bias(out: Array, bias: Array, first: int, end: int) -> None:
 
 @kernel
 def _product(
-    out: Array,
-    x: Array,
-    codes: Array,
-    scales: Array,
-    zeros: Array,
-    bounds: Array,
-    bias: Array,
-    like_x: Array,
-    rounding_threads: int,
-    threads: int,
+    out: Array, x: Array, codes: Array, scales: Array, zeros: Array, bounds: Array, bias: Array, like_x: Array
 ) -> None:
+    threads = thread_count()
     rows, count = len(x), len(codes)
     rounded = np.empty((rows, x.shape[1] + 32), like_x.dtype)  # so that rows do not collide in the cache
     measures = np.empty((len(bounds) - 1, rows, 2), np.float32)
-    if rounding_threads == 1:
+    if x.size < FEW:
         for row in range(rows):
             _round_row(row, rounded, measures, x, bounds)
     else:

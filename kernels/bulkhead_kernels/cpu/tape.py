@@ -4,9 +4,11 @@ Ops take their results from `output` and fill them through `launch`. While a tap
 a result's memory goes to a later op as soon as the step has let go of it, so that a replay stays in the cache.
 """
 
+import itertools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,13 +17,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from bulkhead_kernels.cpu.host import Array
+from bulkhead_kernels.cpu.playlist import Call, Playlist, is_kernel
 
 
 class _Tape(TorchFunctionMode):
     """It also takes down what torch does between the kernels."""
 
     def __init__(self) -> None:
-        self.calls: list[tuple[Callable[..., object], tuple[Any, ...]]] = []
+        self.calls: list[Call] = []
         self._buffers: dict[int, Array] = {}  # by address
         self._free: defaultdict[tuple[int, int], list[Array]] = defaultdict(list)
 
@@ -70,9 +73,14 @@ def record(work: Callable[[], Tensor]) -> Callable[[], Tensor]:
     finally:
         _recording.clear()
 
+    steps: list[Callable[[], object]] = []
+    for compiled, group in itertools.groupby(tape.calls, is_kernel):
+        calls = list(group)
+        steps += [Playlist(calls)] if compiled else [partial(function, *arguments) for function, arguments in calls]
+
     def replay() -> Tensor:
-        for function, arguments in tape.calls:
-            function(*arguments)
+        for step in steps:
+            step()
         return result
 
     return replay
