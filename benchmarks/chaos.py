@@ -39,6 +39,8 @@ def _strike(server: Server, chance: random.Random, ranks: int) -> str:
     if chance.random() < 0.7:
         wait_until(lambda: server.metric("ready"))
         time.sleep(chance.choice([0.5, 8]) * chance.random())
+        if chance.random() < 0.5:
+            wait_until(lambda: not server.metric("requests_waiting"))
     else:
         time.sleep(chance.random())
     victim, sign = server.worker(chance.randrange(ranks)), chance.choice([signal.SIGKILL, signal.SIGSTOP])

@@ -14,10 +14,6 @@ from testbed.server import Server
 _IDLE_SECONDS = 20
 
 
-def _busy_seconds(server: Server) -> float:
-    return sum(sum(process.cpu_times()[:2]) for process in server.processes())
-
-
 def main() -> None:
     with Server():
         pass
@@ -41,9 +37,9 @@ def main() -> None:
         )
 
         time.sleep(2)
-        before = _busy_seconds(server)
+        before = server.busy_seconds()
         time.sleep(_IDLE_SECONDS)
-        print(f"idle: {(_busy_seconds(server) - before) / _IDLE_SECONDS:.2%} of a core")
+        print(f"idle: {(server.busy_seconds() - before) / _IDLE_SECONDS:.2%} of a core")
 
 
 if __name__ == "__main__":

@@ -144,7 +144,7 @@ def main() -> None:
         with Server("--model-id", model, "--speculate=0") as server, RawStream(server.url) as raw:
             if server.client.generate(Ask.prompt, max_tokens=1000).num_output_tokens < 1000:
                 raise RuntimeError("the model ends its answer early, and not every interface can ignore that")
-            time.sleep(10)  # for the spare worker's imports
+            server.settle()
             interfaces = Interfaces(server, raw, folder)
             print("| |", *(f"{name} |" for name in names))
             for title, ask in asks.items():

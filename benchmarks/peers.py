@@ -38,6 +38,7 @@ class Entry(NamedTuple):
 async def _enter(arguments: argparse.Namespace, flags: list[str], held: contextlib.AsyncExitStack) -> list[Entry]:
     start = held.enter_async_context
     plain, int8 = (held.enter_context(Server(*flags, *more)) for more in ((), ("--quantize=int8",)))
+    int8.settle()
     entries = [
         Entry(_OURS[0], await start(over_grpc(plain.url)), ("single", "batch")),
         Entry(_OURS[1], await start(over_http(plain.gateway))),

@@ -3,7 +3,6 @@
 import signal
 import statistics
 import sys
-import time
 from itertools import pairwise
 
 from testbed.server import Server
@@ -13,7 +12,7 @@ _PROMPT, _OPTIONS = "Once upon a time", seeded(1, 200)
 
 
 def _pause(server: Server, sign: signal.Signals) -> float:
-    time.sleep(6)  # for the next spare's imports
+    server.settle()
     expected, worker = undisturbed(server.client, _PROMPT, **_OPTIONS), server.worker()
     stream = Background(server.client, _PROMPT, **_OPTIONS)
     stream.wait_for(20)

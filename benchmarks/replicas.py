@@ -1,7 +1,6 @@
 """Two replicas: the longest pause when one is killed under load, and the cache hits that routing by prefix gains."""
 
 import random
-import time
 from itertools import pairwise
 
 import psutil
@@ -22,7 +21,7 @@ def _pauses(server: Server) -> list[float]:
     expected, pauses = [stream.answer() for stream in _open_streams(server)], []
     for kill in range(_KILLS):
         wait_until(lambda: server.metric("ready") == 2)
-        time.sleep(6)  # for the next spare's imports
+        server.settle()
         victim, streams = psutil.Process(int(server.metric("worker_pid", replica=kill % 2))), _open_streams(server)
         streams[-1].wait_for(20)
         victim.kill()

@@ -55,7 +55,7 @@ def _seconds(work: Callable[[Client, int], object], client: Client, size: int) -
 
 def _sizes(server: Server) -> None:
     _seconds(_many_requests, server.client, 20)
-    time.sleep(10)  # for the spare worker's imports
+    server.settle()
     client, before = server.client, server.memory()
     print("| What grows | From | Seconds | At ten times | Ratio | Memory gained, MB |")
 

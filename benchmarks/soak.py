@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import grpc
+import psutil
 from tritonclient.grpc import _utils, service_pb2_grpc
 
 from testbed.bad_requests import malformed
@@ -16,6 +17,14 @@ from testbed.raw import tensor
 from testbed.server import Server
 
 _WAVE, _CANCELLED = 180, 20
+_ROLES = {
+    "bulkhead serve": "gateway",
+    "preprocessing_": "preprocessing",
+    "postprocessing_": "postprocessing",
+    "llm_0": "llm",
+    "llm_python.worker": "worker",
+    "--http-port": "tritonserver",
+}
 _BAD = [inputs for inputs, _ in malformed().values()]
 
 
@@ -59,18 +68,24 @@ def _wave(stub: Any, chance: random.Random) -> None:
         )
 
 
+def _role(process: psutil.Process) -> str:
+    command = " ".join(process.cmdline())
+    return next((role for word, role in _ROLES.items() if word in command), "other")
+
+
 def _size(server: Server) -> str:
     server.wait_idle()
     processes = server.processes()
-    memory = [round(process.memory_full_info().uss / 1e6) for process in processes]
+    memory = [process.memory_full_info().uss / 1e6 for process in processes]
+    each = ", ".join(f"{_role(process)} {size:.0f}" for process, size in zip(processes, memory, strict=True))
     regions = sum(path.stat().st_size for path in server.shared_memory() if path.exists())
     descriptors = sum(process.num_fds() for process in processes)
-    return f"{sum(memory)} MB private {memory}, {descriptors} descriptors, {regions / 1e6:.0f} MB of /dev/shm"
+    return f"{sum(memory):.0f} MB private ({each}), {descriptors} descriptors, {regions / 1e6:.0f} MB of /dev/shm"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=20_000)
+    parser.add_argument("--requests", type=int, default=60_000)
     waves, chance = parser.parse_args().requests // (_WAVE + _CANCELLED), random.Random(0)
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -79,7 +94,7 @@ def main() -> None:
     ):
         for done in range(1, waves + 1):
             _wave(service_pb2_grpc.GRPCInferenceServiceStub(channel), chance)
-            if done % max(waves // 5, 1) == 0:
+            if done % max(waves // 6, 1) == 0:
                 print(f"after {done * (_WAVE + _CANCELLED)} requests: {_size(server)}", flush=True)
         if server.metric("restarts_total") or "restarting" in server.log:
             raise RuntimeError(f"there were restarts:\n{server.log}")

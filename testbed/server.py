@@ -109,6 +109,21 @@ class Server:
     def wait_idle(self) -> None:
         wait_until(lambda: not any(map(self.metric, ("requests_running", "requests_waiting", "kv_blocks_used"))))
 
+    def busy_seconds(self) -> float:
+        """The processor time of all its processes so far."""
+        return sum(sum(process.cpu_times()[:2]) for process in self.processes())
+
+    def settle(self) -> None:
+        """Waits until spare workers have been started and have done their imports."""
+
+        def is_quiet() -> bool:
+            before = self.busy_seconds()
+            time.sleep(2)
+            return abs(self.busy_seconds() - before) < 0.2
+
+        time.sleep(4)
+        wait_until(is_quiet)
+
     def worker(self, rank: int = 0) -> psutil.Process:
         return psutil.Process(int(wait_until(lambda: self.metric("worker_pid", rank=rank))))
 

@@ -1,16 +1,18 @@
 """Guesses a sequence's next tokens from where its last few stood before, in the prompt or the output.
 
-A draft is only ever checked against what is sampled, so it changes no answer. It is worth a row of the step when the
-chance that it is right outweighs that row's cost. The chances are learnt from every guess, drafted or not.
+A draft is only ever checked against what is sampled, so it changes no answer. It is worth a row of the step when that
+raises the tokens expected for the step's time. The chances are learnt from every guess, drafted or not.
 """
 
 from collections.abc import Collection
 
 from llm_python.engine.sequence import Sequence
 
-_MATCH_LENGTHS = (12, 6, 3, 2, 1)
-_LONGEST_MATCH = 16
+_MATCH_LENGTHS = (48, 24, 12, 6, 3, 2, 1)
+_LONGEST_MATCH = 48
 _MEMORY = 50  # guesses
+_CHEAP_COST, _FULL_COST = 0.4, 0.9
+"""The time of `cheap_rows` more rows, in plain steps: below that many rows, and above."""
 
 
 class Drafter:
@@ -26,10 +28,12 @@ class Drafter:
             return {}
         bids = sorted((bid for sequence in sequences for bid in self._bids(sequence)), key=lambda bid: -bid[0])
         drafts: dict[int, list[int]] = {}
+        tokens, time = float(len(sequences)), 1.0  # that the step is expected to give, and to take
         for rows, (chance, number, token) in enumerate(bids, len(sequences)):
-            cost = (0.4 if rows < self._cheap_rows else 1.2) / self._cheap_rows  # as a share of a plain step
-            if chance < cost * len(sequences) or rows >= self._most_rows:
+            cost = (_CHEAP_COST if rows < self._cheap_rows else _FULL_COST) / self._cheap_rows
+            if chance / cost < tokens / time or rows >= self._most_rows:
                 break
+            tokens, time = tokens + chance, time + cost
             drafts.setdefault(number, []).append(token)
         return drafts
 

@@ -135,9 +135,10 @@ class Switchboard:
 
     def _send_due(self, now: float) -> None:
         device = self.supervisor.fleet.setup.device
-        intervals = self._interval(device), self._interval("cuda")  # a full chunk repays its cost on any device
+        # A full chunk repays its cost on any device.
+        usual, when_full = (max(self._spacing(kind), _SHORTEST_INTERVAL[device]) for kind in (device, "cuda"))
         heartbeat = max(_HEARTBEAT_SECONDS, len(self._streams) * _SECONDS_PER_CHUNK[device] / 2)
-        for stream in [stream for stream in self._streams.values() if stream.is_due(now, *intervals, heartbeat)]:
+        for stream in [stream for stream in self._streams.values() if stream.is_due(now, usual, when_full, heartbeat)]:
             with stream.responder.guard():
                 stream.send(now, self._receipts.url)
             if stream.responder.done:
@@ -145,9 +146,8 @@ class Switchboard:
                     self._close(stream, index, "cancelled")
                 del self._streams[stream.key]
 
-    def _interval(self, device: str) -> float:
-        spacing = self.supervisor.fleet.running * _SECONDS_PER_CHUNK[device]
-        return min(max(spacing, _SHORTEST_INTERVAL[device]), _LONGEST_INTERVAL[device])
+    def _spacing(self, device: str) -> float:
+        return min(self.supervisor.fleet.running * _SECONDS_PER_CHUNK[device], _LONGEST_INTERVAL[device])
 
     def _report_occupancy(self) -> None:
         if self._ticket and (occupancy := Occupancy(len(self._lines), self._ticket.serial)) != self._told:

@@ -57,7 +57,7 @@ class Worker:
         gc.freeze()
         self._report(runner.describe())
         while True:
-            for order in self._inbox.drain() if loop.busy else [self._wait(), *self._inbox.drain()]:
+            for order in self._inbox.drain() if loop.busy else [self._wait(runner), *self._inbox.drain()]:
                 if isinstance(order.body, Submit):
                     loop.submit(order.body.sequence, order.body.job)
                 elif isinstance(order.body, Cancel):
@@ -68,13 +68,15 @@ class Worker:
     def _follow(self, runner: Runner) -> None:
         gc.freeze()
         while True:
-            plan = self._wait().body
+            plan = self._wait(runner).body
             assert isinstance(plan, Plan)
             for _ in runner.run(plan):
                 pass
 
-    def _wait(self) -> Order:
+    def _wait(self, runner: Runner) -> Order:
         self._pulse.waiting = True
+        if runner.graphs:
+            runner.graphs.capture_all(lambda: self._inbox.socket.poll(0))
         order = self._inbox.take()
         self._pulse.waiting = False
         return order

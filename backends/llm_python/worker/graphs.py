@@ -71,10 +71,11 @@ class Graphs:
         self._forward, self._drawn, self._record = forward, drawn, record
         self._replays: dict[int, Replay] = {}
 
-    def capture_all(self) -> None:
+    def capture_all(self, is_wanted_elsewhere: Callable[[], object] = bool) -> None:
         """Or else each size is captured when it is first used."""
         for size in reversed(self._sizes):  # the largest first, for its memory
-            self._replay(size)
+            if size not in self._replays and not is_wanted_elsewhere():
+                self._replay(size)
 
     def fit(self, plan: Plan) -> bool:
         return len(plan.tokens) <= self._sizes[-1] and max(plan.counts) <= _LONGEST_CHUNK

@@ -72,8 +72,10 @@ def _emit_tile(builder: Any, rows: int, dtypes: tuple[Any, Any], args: Any) -> N
         weights = run_at(run.index)
         fetched = builder.bitcast(run_at(builder.add(run.index, ahead)), cgutils.voidptr_t)
         inputs = [element(x, row, builder.mul(run.index, _index(turn.inputs_in_run))) for row in range(rows)]
-        left = builder.sub(turns, builder.mul(run.index, _index(turn.in_run)))
-        count = builder.select(builder.icmp_signed("<", left, _index(turn.in_run)), left, _index(turn.in_run))
+        count = _index(turn.in_run)
+        if not turn.whole_runs:
+            left = builder.sub(turns, builder.mul(run.index, count))
+            count = builder.select(builder.icmp_signed("<", left, count), left, count)
         with cgutils.for_range(builder, count) as loop:
             wanted = builder.gep(fetched, [builder.mul(builder.add(skipped, loop.index), pace)])
             for offset in range(0, turn_bytes, 64):
