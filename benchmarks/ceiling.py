@@ -11,7 +11,7 @@ from llm_python.models.decoder import Decoder
 from testbed.engine import LocalEngine
 
 _PREFILL_ROWS = 512
-_EDIT_PROMPT, _EDIT_TOKENS, _EDIT_ROWS = 200, 128, 9  # as if eight drafts were accepted in every step
+_EDIT_PROMPT, _EDIT_TOKENS, _EDIT_ROWS = 200, 128, 16  # as if every draft were right
 
 
 def _pass_seconds(decoder: Decoder, rows: int, head: bool = True) -> float:

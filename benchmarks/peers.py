@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import contextlib
-import dataclasses
 import random
 import statistics
 from collections import defaultdict
@@ -14,7 +13,7 @@ from typing import NamedTuple
 from matplotlib.figure import Figure
 
 from benchmarks.contenders import Contender, llama_cpp, openvino, over_grpc, over_http, rate
-from bulkhead.bench.workloads import WORKLOADS
+from bulkhead.bench.workloads import WORKLOADS, UsersFile
 from testbed.server import Server
 
 _SLOTS = ("-np", "32", "-c", "65536")
@@ -64,17 +63,18 @@ async def _measure(arguments: argparse.Namespace, flags: list[str]) -> Medians:
         for entry in entries:
             await rate(entry.run, WORKLOADS["edit"].bodies(1, chance))
         for name in arguments.workloads:
-            workload = dataclasses.replace(WORKLOADS[name], streams=arguments.streams or WORKLOADS[name].streams)
+            workload = UsersFile(arguments.prompts) if arguments.prompts else WORKLOADS[name]
+            streams = arguments.streams or WORKLOADS[name].streams
             rates = {entry: list[float]() for entry in entries if name in entry.workloads}
             contending = list(rates)
-            for _ in range(arguments.runs + 2 * (workload.streams == 1)):
-                bodies = workload.bodies(workload.streams, chance)
+            for _ in range(arguments.runs + 2 * (streams == 1)):
+                bodies = workload.bodies(streams, chance)
                 for entry in contending:
                     # The two ways into one Bulkhead must not find each other's prompts in its cache.
                     mark = "1" if entry.name == _OURS[0] else "0"
                     marked = [body | {"prompt": mark + body["prompt"]} for body in bodies]
                     rates[entry].append(await rate(entry.run, marked))
-                if workload.streams > 1:  # these take long, so a setting that is well behind another is not run again
+                if streams > 1:  # these take long, so a setting that is well behind another is not run again
                     contending = [entry for entry in contending if not _outdone(entry, rates)]
             for entry, values in rates.items():
                 print(f"{name:8}{entry.name:16}", *(f"{value:7.1f}" for value in values), flush=True)
@@ -133,6 +133,7 @@ def main() -> None:
     parser.add_argument("--vllm-ratio", type=float, help="of vLLM to llama.cpp f16 with 32 slots on `shared`")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--streams", type=int, help="in place of each workload's own number")
+    parser.add_argument("--prompts", type=Path, help="JSON Lines with max_tokens and ignore_eos, in place of its own")
     parser.add_argument("--runs", type=int, default=3, help="of each workload; two more of a lone stream")
     parser.add_argument("--plot", type=Path, help="a PNG file to write")
     arguments, flags = parser.parse_known_args()

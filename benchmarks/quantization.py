@@ -33,6 +33,7 @@ WRITTEN_BY = {
     "W8A8": "llmcompressor",
     "FP8_DYNAMIC": "llmcompressor",
 }
+TEXT = "\n".join(topics[name] for name in ("objects", "execmodel", "exceptions", "import"))
 PASSAGES, PASSAGE_TOKENS = 8, 512
 PROMPT_TOKENS, NEW_TOKENS, ROUNDS = 130, 128, 5
 
@@ -79,8 +80,7 @@ def main(modes: list[str]) -> None:
         before = resident_bytes()
         copies.append(Runner(engine.runner.setup, engine.runner.ranks, lambda _: None))
         grown[mode] = resident_bytes() - before
-    text = "\n".join(topics[name] for name in ("objects", "execmodel", "exceptions", "import"))
-    ids = read_tokenizer(Path(engines["unquantised"].runner.setup.record)).encode(text).ids
+    ids = read_tokenizer(Path(engines["unquantised"].runner.setup.record)).encode(TEXT).ids
     perplexities = {mode: perplexity(engine, ids) for mode, engine in engines.items()}
     rounds = [{mode: tokens_per_second(engine, ids) for mode, engine in engines.items()} for _ in range(ROUNDS)]
     speeds = {mode: statistics.median(each[mode] for each in rounds) for mode in engines}

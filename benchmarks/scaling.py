@@ -5,6 +5,7 @@ The sizes are run on a tiny model, which hides none of the server's own work.
 
 import itertools
 import random
+import re
 import statistics
 import tempfile
 import time
@@ -13,6 +14,7 @@ from pathlib import Path
 
 from bulkhead import Client
 from bulkhead.bench.workloads import passage
+from bulkhead_kernels.ops import BLOCK_SIZE
 from testbed.checkpoints import VOCABULARY, write_tiny
 from testbed.server import Server
 from testbed.streams import Background, seeded
@@ -70,6 +72,10 @@ def _sizes(server: Server) -> None:
         client.generate_batch([_ids(321) for _ in range(blocks // 10)], max_tokens=1)
         times.append(_seconds(_many_requests, client, 20))
     report("cached blocks", 1000, *times)
+    pool = re.search(r"(\d+) tokens, ([\d.]+) GB", server.log)
+    assert pool
+    block_bytes = BLOCK_SIZE * float(pool[2]) * 1e9 / int(pool[1])
+    print(f"(The keys and values of 10,000 blocks are {block_bytes / 100:.0f} MB.)")
     for name, work, size in (
         ("prompt tokens", _long_prompt, 1500),
         ("output tokens", _long_answer, 500),

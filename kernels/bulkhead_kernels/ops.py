@@ -115,6 +115,15 @@ MakeLinear = Callable[[Tensor | Quantized, Tensor | None], Linear]  # weight [ou
 
 
 @dataclass(frozen=True)
+class Extras:
+    """What a module may add to its Linear, under the name EXTRAS."""
+
+    projection: MakeLinear  # for layers: its rows are never asked for, and it may compute to 16-bit precision
+    coarse: bool = False  # whether it wants `Quantized.coarse`, where that is allowed
+    make_governor: Callable[[], Callable[[], None]] | None = None  # of what is called before each step
+
+
+@dataclass(frozen=True)
 class Ops:
     """A module of kernels exports some or all of these names."""
 
@@ -124,11 +133,10 @@ class Ops:
     activate: Callable[[Tensor, ActivationKind, bool], Tensor]  # when gated, f(first half) * second half
     sample: Callable[[Tensor, int, Draw], Tensor]  # see reference.sampling
     log_probs: Callable[[Tensor, int, Tensor, int], tuple[Tensor, Tensor, Tensor]]  # see reference.scoring
-    projection: MakeLinear
-    """Linear for the layers, whose rows are never asked for. It may compute to 16-bit precision. By default, Linear."""
+    extras: Extras
 
 
-OP_NAMES = tuple(field.name for field in dataclasses.fields(Ops) if field.name != "projection")
+OP_NAMES = tuple(field.name for field in dataclasses.fields(Ops) if field.name != "extras")
 
 
 def load_ops(module: str, replaced: Collection[str] = ()) -> Ops:
@@ -136,4 +144,4 @@ def load_ops(module: str, replaced: Collection[str] = ()) -> Ops:
     tuned, reference = importlib.import_module(module), importlib.import_module(REFERENCE)
     source = {name: tuned if hasattr(tuned, name) and name not in replaced else reference for name in OP_NAMES}
     ops = {name: getattr(source[name], name) for name in OP_NAMES}
-    return Ops(**ops, projection=getattr(source["Linear"], "projection", ops["Linear"]))
+    return Ops(**ops, extras=getattr(source["Linear"], "EXTRAS", Extras(ops["Linear"])))

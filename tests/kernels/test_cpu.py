@@ -68,7 +68,7 @@ def test_a_projection_errs_less_than_float16_activations_would_in_any_batch(dtyp
     weight, bias, x = torch.randn(outputs, inputs).to(dtype), torch.randn(outputs), torch.randn(131, inputs)
     x[:40, 5] *= 300
     x[40] = weight[0]  # this gives the largest integer sums
-    projection, exact = cpu.projection(weight, bias), reference.Linear(weight, bias)
+    projection, exact = cpu.EXTRAS.projection(weight, bias), reference.Linear(weight, bias)
     whole = projection(x)
     errors = relative_error(whole, exact(x))
     assert errors[40:].mean() < relative_error(exact(x.half().float()), exact(x))[40:].mean()
@@ -99,7 +99,7 @@ def test_an_integer_product_keeps_zeros_and_does_not_hide_nan_or_infinity(coarse
     weight = dataclasses.replace(weight, coarse=True) if coarse else weight.dequantized().bfloat16()
     x = torch.zeros(3, 96)
     x[1, 70], x[2, 3] = torch.nan, torch.inf
-    result = cpu.projection(weight, None)(x)
+    result = cpu.EXTRAS.projection(weight, None)(x)
     assert not result[0].any() and not result[1:].isfinite().any()
 
 
@@ -243,7 +243,7 @@ def test_a_tape_replays_kernels_and_torch_on_new_inputs():
 def test_threads_give_way_to_busy_neighbours_and_come_back_with_the_same_results(monkeypatch):
     most, projection, x = (
         numba.config.NUMBA_NUM_THREADS,
-        cpu.projection(torch.randn(99, 70).half(), None),
+        cpu.EXTRAS.projection(torch.randn(99, 70).half(), None),
         torch.randn(9, 70),
     )
     # Seconds so far: on the clock, of idle cores, and of waiting for one.
@@ -271,7 +271,8 @@ def test_log_probs_match_their_twin_and_never_list_padding(top):
 def test_narrower_processors_pass_too(features):
     if features and torch.backends.cpu.get_cpu_capability() != "AVX512":
         pytest.skip("this is no wider a processor")
-    chosen = "(linear and float16 and not bfloat16) or (attention and bfloat16) or (quantized and 32-True) or coarse"
+    chosen = "(linear and float16 and not bfloat16) or (attention and bfloat16) or (quantized and 32-True)"
+    chosen += " or coarse or (projection and 1100)"
     environment = os.environ | {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features}
     run = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", __file__, "-k", chosen], env=environment, capture_output=True, text=True

@@ -44,7 +44,7 @@ class Settings(BaseModel):
     replicas: PositiveInt = _setting(1, "Groups of ranks, each with the whole model and a KV pool of its own.")
     ray_address: str | None = _setting(None, "Run the workers on this Ray cluster, of which this machine is a node.")
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = _setting(
-        "auto", "How weights are held. `auto` is the checkpoint's own."
+        "auto", "The weights' precision. `auto` is the checkpoint's own."
     )
     quantize: Literal["int8", "fp8"] | None = _setting(
         None, "Round an ordinary checkpoint's matrices to 8 bits at load. A quantised checkpoint needs no setting."

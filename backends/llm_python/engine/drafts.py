@@ -9,7 +9,7 @@ from collections.abc import Collection
 from llm_python.engine.sequence import Sequence
 
 _MATCH_LENGTHS = (48, 24, 12, 6, 3, 2, 1)
-_LONGEST_MATCH = 48
+_LONGEST_MATCH = _MATCH_LENGTHS[0]
 _MEMORY = 50  # guesses
 _CHEAP_COST, _FULL_COST = 0.4, 0.9
 """The time of `cheap_rows` more rows, in plain steps: below that many rows, and above."""

@@ -93,7 +93,7 @@ class Loader:
         )
 
     def _linear(self, products: list[Product]) -> Projection:
-        parts = [self.ops.projection(*product) for product in products]
+        parts = [self.ops.extras.projection(*product) for product in products]
         self.on_progress(self.products.checkpoint.share_read)
         return parts[0] if len(parts) == 1 else _SideBySide(parts)
 

@@ -34,6 +34,7 @@ class Products:
     dtype: torch.dtype
     device: torch.device
     quantize: Kind | None
+    coarse: bool = False  # whether the kernels want that
 
     def __post_init__(self) -> None:
         if self.quantize and self.model.quantization:
@@ -143,7 +144,7 @@ class Products:
     def _finished(self, matrices: Sequence[Tensor | Coded]) -> Tensor | Quantized:
         coded = [matrix for matrix in matrices if isinstance(matrix, Coded)]
         if coded:
-            coarse = self.quantize == "int8" and self.device.type == "cpu" and self.dtype != torch.float32
+            coarse = self.coarse and self.quantize == "int8" and self.dtype != torch.float32
             return replace(stack(coded).packed(self.dtype), coarse=coarse)
         plain = [matrix.to(self.device, self.dtype) for matrix in matrices if isinstance(matrix, Tensor)]
         return plain[0] if len(plain) == 1 else torch.cat(plain)

@@ -74,9 +74,13 @@ class Worker:
                 pass
 
     def _wait(self, runner: Runner) -> Order:
-        self._pulse.waiting = True
+        def has_orders() -> bool:
+            self._pulse.moved()
+            return bool(self._inbox.socket.poll(0))
+
         if runner.graphs:
-            runner.graphs.capture_all(lambda: self._inbox.socket.poll(0))
+            runner.graphs.capture_all(has_orders)
+        self._pulse.waiting = True
         order = self._inbox.take()
         self._pulse.waiting = False
         return order

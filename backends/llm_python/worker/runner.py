@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import importlib
 import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -34,17 +33,16 @@ class Runner:
     def __init__(self, setup: Setup, ranks: RankGroup, on_progress: Callable[[float], None]) -> None:
         self.setup, self.ranks, self.device = setup, ranks, ranks.device
         self.ops = load_ops(setup.kernels, setup.replaced_ops)
-        governor = getattr(importlib.import_module(setup.kernels), "Governor", None)
-        self._govern: Callable[[], None] = governor() if governor else lambda: None
+        extras = self.ops.extras
+        self._govern = extras.make_governor() if extras.make_governor else None
         model = read_architecture(setup.record)
         shard, checkpoint = plan_shard(model, ranks.rank, ranks.size), Checkpoint(model)
         self.dtype = checkpoint.dtype(setup.dtype)
         weights = checkpoint.loaded_bytes(self.dtype, setup.quantize) // ranks.size
         memory.check_weights(setup, self.device, weights)
 
-        loader = Loader(
-            Products(model, shard, checkpoint, self.dtype, self.device, setup.quantize), self.ops, on_progress
-        )
+        products = Products(model, shard, checkpoint, self.dtype, self.device, setup.quantize, extras.coarse)
+        loader = Loader(products, self.ops, on_progress)
         self.decoder = loader.decoder(ranks)
         self._layers = attention_layers(model, shard, loader.head_norms(), setup.context, self.dtype, self.device)
         self.vision: Vision | None = None
@@ -94,7 +92,8 @@ class Runner:
 
         `features` are the embeddings of the plan's image rows, which only rank 0 has.
         """
-        self._govern()
+        if self._govern:
+            self._govern()
         if min(plan.tokens) < 0:
             self.ranks.broadcast(self.drawn)
         limits = (self.setup.vocabulary, self.setup.context, self.blocks)

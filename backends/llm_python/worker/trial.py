@@ -28,7 +28,7 @@ from llm_python.worker.device import claim_device
 
 _ROWS = (1, 5, 37)
 _MANY_ROWS = 70
-_PROMPT = {"cpu": 2 * BLOCK_SIZE + 5, "cuda": 34 * BLOCK_SIZE + 5}  # long enough for the kernels' largest tiles
+_PROMPT = {"cpu": 4 * BLOCK_SIZE + 5, "cuda": 34 * BLOCK_SIZE + 5}  # long enough for the kernels' largest tiles
 
 
 def _quantized_layouts(products: Products) -> list[Quantized]:
@@ -50,7 +50,8 @@ class Cases:
         self.shard, checkpoint = plan_shard(self.model, 0, setup.ranks), Checkpoint(self.model)
         self.dtype = checkpoint.dtype(setup.dtype)
         memory.check_weights(setup, self.device, checkpoint.loaded_bytes(self.dtype, setup.quantize) // setup.ranks)
-        products = Products(self.model, self.shard, checkpoint, self.dtype, self.device, setup.quantize)
+        coarse = load_ops(setup.kernels).extras.coarse
+        products = Products(self.model, self.shard, checkpoint, self.dtype, self.device, setup.quantize, coarse)
         self.quantized = _quantized_layouts(products) if self.model.quantization or setup.quantize else []
         self.qkv_size = (len(self.shard.heads) + 2 * len(self.shard.kv_heads)) * self.model.head_size
         self.up_size = len(self.shard.mlp) * (1 + self.model.family.gated)
@@ -94,7 +95,7 @@ class Cases:
             pattern = self._random(509, inputs).to(self.dtype) * inputs**-0.5
             product = pattern[torch.arange(outputs) % len(pattern)], self._random(outputs).to(self.dtype)
             if number:
-                yield ops.projection(*product), inputs, 0
+                yield ops.extras.projection(*product), inputs, 0
             else:
                 yield ops.Linear(*product), inputs, outputs
         for weight in self.quantized:

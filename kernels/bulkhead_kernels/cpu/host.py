@@ -41,7 +41,7 @@ FEW = 16384
 """Waking the other threads costs as much as a pass over this many elements."""
 
 # Numba notices a change only in a kernel's own file, not in what the kernel calls, so all of them name the cache.
-_SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parent.parent / "ops.py"]
+_SOURCES = sorted(path for folder in Path(__file__).parents[:2] for path in folder.glob("*.py"))
 _VERSION = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:16]
 _CACHE = os.environ.get("NUMBA_CACHE_DIR") or Path.home() / ".cache" / "bulkhead" / "kernels"
 numba.config.CACHE_DIR = str(Path(_CACHE, _VERSION))

@@ -19,6 +19,7 @@ from bulkhead_kernels.cpu.pointer import INT32, at, intrinsic
 Call = tuple[Any, tuple[Any, ...]]
 
 _WORDS, _FLOATS = 112, 8
+_RETURNED = (0, -2)  # Numba's statuses of a function that did not raise
 _ADDRESSES: dict[tuple[object, ...], int] = {}
 
 
@@ -62,7 +63,7 @@ def _tabulate(calls: list[Call]) -> tuple[Array, Array]:
 
 @intrinsic
 def _call(_: Any, words: Any, floats: Any) -> Any:
-    """The first word is the kernel's address. Returns its status, which is positive if it raised."""
+    """The first word is the kernel's address. Returns its status."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         address, *integers = (builder.load(cgutils.gep(builder, args[0], i)) for i in range(1 + _WORDS))
@@ -78,5 +79,5 @@ def _call(_: Any, words: Any, floats: Any) -> Any:
 @numba.njit(nogil=True, cache=True)  # type: ignore[untyped-decorator]
 def _play(words: Array, floats: Array) -> None:
     for number in range(len(words)):
-        if _call(at(words, number * words.shape[1]), at(floats, number * _FLOATS)) > 0:
-            raise MemoryError("a kernel could not get its scratch memory")
+        if _call(at(words, number * words.shape[1]), at(floats, number * _FLOATS)) not in _RETURNED:
+            raise RuntimeError("a kernel failed, most likely for want of memory")
