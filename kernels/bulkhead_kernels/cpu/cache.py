@@ -20,7 +20,7 @@ Cache = tuple[Array, Array]
 Span = tuple[Pointer, int, int, int]
 """A block table, a KV head, the first position, which starts a block, and the end position."""
 
-KEY_LENGTH, QUERY_LENGTH = 131000.0, 16350.0
+KEY_LENGTH, QUERY_LENGTH = 82000.0, 26100.0
 """The most units in their Euclidean lengths, whose product bounds a score, and fits int32.
 
 A key needs more: a query's error, times what all keys have in common, shifts every score alike.

@@ -17,7 +17,7 @@ from bulkhead_kernels.cpu.tape import launch
 from bulkhead_kernels.cpu.turns import RUN
 from bulkhead_kernels.cpu.vector import round_to, unit_of
 
-_LONGEST_SLICE = 384
+_LONGEST_SLICE = 192
 _LENGTHS = {torch.bfloat16: (32700.0, 65000.0), torch.float16: (46200.0, 46200.0)}
 """The most units in the Euclidean length of a slice of weights, and of x. Their product, a sum's bound, fits int32."""
 
