@@ -76,11 +76,12 @@ def _role(process: psutil.Process) -> str:
 def _size(server: Server) -> str:
     server.wait_idle()
     processes = server.processes()
-    memory = [process.memory_full_info().uss / 1e6 for process in processes]
+    # Not USS, which counts a library's pages whenever no other program happens to map them.
+    memory = [(info.rss - info.shared) / 1e6 for info in map(psutil.Process.memory_info, processes)]
     each = ", ".join(f"{_role(process)} {size:.0f}" for process, size in zip(processes, memory, strict=True))
     regions = sum(path.stat().st_size for path in server.shared_memory() if path.exists())
     descriptors = sum(process.num_fds() for process in processes)
-    return f"{sum(memory):.0f} MB private ({each}), {descriptors} descriptors, {regions / 1e6:.0f} MB of /dev/shm"
+    return f"{sum(memory):.0f} MB anonymous ({each}), {descriptors} descriptors, {regions / 1e6:.0f} MB of /dev/shm"
 
 
 def main() -> None:

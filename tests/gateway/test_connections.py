@@ -92,8 +92,9 @@ def test_open_requests_end_unchanged_after_sigkill_of_tritonserver(gateway):
         return found
 
     def events():
-        found = []
-        for event in gateway.events(gateway.post("/generate_stream", shaped, stream=True)):
+        found, response = [], gateway.post("/generate_stream", shaped, stream=True)
+        assert response.ok, response.text
+        for event in gateway.events(response):
             found.append(event)
             seen["tgi"] = len(found)
         return found
