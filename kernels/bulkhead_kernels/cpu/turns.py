@@ -1,6 +1,6 @@
 """One turn of a tile's inner loop, for each type of x: it adds a few columns' products to two vectors of sums a row."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -41,22 +41,25 @@ def _words(builder: Any, line: Any, count: int) -> list[Any]:
     return [emit_load(builder, builder.gep(vectors, [_index(number)]), WORDS) for number in range(count)]
 
 
+def _add_products(
+    builder: Any, sums: list[list[Any]], values: Iterable[Any], weights: list[Any], add: Callable[..., Any]
+) -> None:
+    """`values` is lazy, so that each row's is loaded only when it is needed."""
+    for value, totals in zip(values, sums, strict=True):
+        for weight, total in zip(weights, totals, strict=True):
+            builder.store(add(builder, value, weight, builder.load(total)), total)
+
+
 def _floats(builder: Any, sums: list[list[Any]], x: list[Any], number: Any, line: Any, dtype: Any) -> None:
     """Weights of any float type, as [column, PANEL]."""
     weights = [emit_read(builder, builder.gep(line, [_index(i)]), dtype, NATIVE_LANES) for i in (0, NATIVE_LANES)]
-    for row, totals in zip(x, sums, strict=True):
-        value = _input(builder, row, FLOAT, number)
-        for weight, total in zip(weights, totals, strict=True):
-            builder.store(emit_fma(builder, value, weight, builder.load(total)), total)
+    _add_products(builder, sums, (_input(builder, row, FLOAT, number) for row in x), weights, emit_fma)
 
 
 def _pairs(builder: Any, sums: list[list[Any]], x: list[Any], number: Any, line: Any, _: Any) -> None:
     """int16 weights, as [column / 2, PANEL, 2]."""
-    weights = _words(builder, line, 2)
-    for row, totals in zip(x, sums, strict=True):
-        value = _input(builder, row, INT32, number)
-        for weight, total in zip(weights, totals, strict=True):
-            builder.store(emit_add_pair_products(builder, value, weight, builder.load(total)), total)
+    values = (_input(builder, row, INT32, number) for row in x)
+    _add_products(builder, sums, values, _words(builder, line, 2), emit_add_pair_products)
 
 
 def _quads(builder: Any, sums: list[list[Any]], x: list[Any], number: Any, line: Any, _: Any) -> None:

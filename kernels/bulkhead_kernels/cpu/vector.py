@@ -247,16 +247,6 @@ def round_to(target: Pointer, x: Pointer, size: int, unit: np.float32) -> None:
 
 
 @routine
-def largest(values: Pointer, count: int) -> float:
-    """It passes over NaN."""
-    peak = splat(-np.inf)
-    for i in range(0, count, LANES):
-        peak = maximum(load(values, i, count, -np.inf), peak)
-    result: float = lane_max(peak)
-    return result
-
-
-@routine
 def peak_of(values: Pointer, count: int) -> float:
     """The largest value; NaN if there is any."""
     peak, invalid = splat(-np.inf), splat(0.0)
