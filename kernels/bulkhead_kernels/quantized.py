@@ -1,7 +1,7 @@
 """The layouts of quantised weights. Every checkpoint format is repacked into one of these at load."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,12 +9,31 @@ from torch import Tensor
 Kind = Literal["int8", "int4", "fp8"]
 
 GROUP_MULTIPLE = 16
-"""Every group's size is a multiple of this."""
+"""Every group's size is a multiple of this, unless the matrix is coarse."""
 
-QUAD_BLOCK, QUAD_LIMIT, ROW_TOTAL = 64, 126.5, 4e6
-"""See `Quantized.coarse`. With these a quad's products fit in 16 bits, a step too, and a row's products in 32."""
+OCTET_BLOCK = 64
+MIXED_LIMIT, ONE_SIGN_LIMIT = 125.4, 120.0
+"""See `Coarse`. Rounded, an octet's values of one sign add up to 128 at most, so its products fit in 16 bits.
+
+Eight of one sign get a multiple of 8, since equal values would otherwise all be rounded the same way.
+"""
+ROW_TOTAL, LARGEST_STEP = 15.5e6, 32000.0
+"""With these a row's products fit in 32 bits, and a step in 16."""
 
 MIDPOINTS: dict[Kind, int] = {"int8": 128, "int4": 8, "fp8": 0}
+
+
+class Coarse(NamedTuple):
+    """The matrix multiplies x * gains, rounded to bytes, and x @ means is added to every output.
+
+    In each block of OCTET_BLOCK columns, the eight that are 8 apart are an octet, and are multiples of one step. It
+    needs a step of which neither its positive values nor its negative ones add up to the limit, and gets the next whole
+    number of units. A unit is the sum of the row's magnitudes over ROW_TOTAL, plus its greatest need over LARGEST_STEP.
+    So an outlier blurs only its own octet.
+    """
+
+    gains: Tensor  # float32 [columns]
+    means: Tensor  # float32 [columns]
 
 
 @dataclass(frozen=True)
@@ -29,11 +48,6 @@ class Quantized:
 
     With an `order`, column c multiplies x[:, order[c]]. That is how act-order's scattered groups are brought together,
     and how a group that a shard cuts short is filled up: with columns of weight 0, which name an input a second time.
-
-    `coarse` is for int8 with one group and no zeros. Activations are then rounded to bytes, which errs about as much as
-    the weights do. In each block of QUAD_BLOCK columns, the four that are 16 apart are a quad, and are multiples of one
-    step. That is the fewest whole units of which neither the quad's positive values nor its negative ones add up to
-    QUAD_LIMIT. A unit is the sum of the row's magnitudes over ROW_TOTAL. So an outlier blurs only its own quad.
     """
 
     kind: Kind
@@ -42,7 +56,7 @@ class Quantized:
     zeros: Tensor | None  # uint8 [out, groups]; without them, MIDPOINTS[kind]
     order: Tensor | None  # int32 [columns]
     dtype: torch.dtype  # of the model's other weights, which decides that of the activations
-    coarse: bool = False
+    coarse: Coarse | None = None  # only for int8 with one group and no zeros
 
     @property
     def columns(self) -> int:

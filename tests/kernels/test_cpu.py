@@ -16,7 +16,8 @@ from bulkhead_kernels import cpu, reference
 from bulkhead_kernels.cpu import cores
 from bulkhead_kernels.cpu.tasks import list_tasks
 from bulkhead_kernels.ops import BLOCK_SIZE, AttentionLayer, Batch
-from bulkhead_kernels.quantized import random_quantized
+from bulkhead_kernels.quantized import Coarse, random_quantized
+from llm_python.models.balance import balanced
 
 
 @pytest.fixture(autouse=True)
@@ -83,7 +84,7 @@ def test_a_coarse_product_is_within_a_hundredth_whatever_its_signs_and_in_any_ba
     weight.codes[0], weight.codes[1], x = 255, 0, torch.randn(131, shape[1])
     x[:40, 5] *= 300
     x[0], x[1], x[2] = x[50].abs(), -x[51].abs(), 1  # these give the largest integer sums
-    coarse = dataclasses.replace(weight, coarse=True)
+    coarse = dataclasses.replace(weight, coarse=Coarse(torch.ones(shape[1]), torch.zeros(shape[1])))
     linear = cpu.Linear(coarse, None)
     whole = linear(x)
     errors = relative_error(whole, reference.Linear(weight, None)(x))
@@ -93,10 +94,39 @@ def test_a_coarse_product_is_within_a_hundredth_whatever_its_signs_and_in_any_ba
         assert torch.equal(linear(x[-rows:]), whole[-rows:])
 
 
+def test_no_sum_of_a_coarse_product_overflows_with_the_largest_weights():
+    weight = random_quantized("int8", (16, 640), 640, False, False, torch.bfloat16, "cpu")
+    coarse = dataclasses.replace(weight, coarse=Coarse(torch.ones(640), torch.zeros(640)))
+    x = 1 + torch.rand(4000, 640) / 10
+    x[1000:3000].view(-1, 10, 8, 8)[:, :, 0] *= -0.01  # seven of one sign may all be rounded up
+    x[3000:, 0] = torch.logspace(0, 8, 1000)  # the largest steps
+    x[::2] *= -1
+    for code in (0, 255):
+        weight.codes[:] = code
+        assert relative_error(cpu.Linear(coarse, None)(x), reference.Linear(weight, None)(x)).max() < 0.035
+
+
+@pytest.mark.parametrize("shape", [(1, 16), (77, 100), (2100, 576)])
+def test_a_balanced_coarse_product_is_not_blurred_by_large_columns_large_inputs_or_a_common_part(shape):
+    weight, sizes, bias = torch.randn(shape), torch.ones(shape[1]), torch.randn(shape[0])
+    weight[:, 3::40] *= 30
+    weight[:, 4::40] /= 30
+    weight[:, 7], sizes[4::40], sizes[9] = 0, 30, 0
+    varying, x = weight.clone(), torch.randn(37, shape[1]) * sizes
+    x[:, 3::40] /= 30
+    weight += 5 * torch.randn(shape[1])
+    rounded, exact = balanced(weight, sizes, torch.bfloat16), reference.Linear(weight, bias)(x)
+    whole = cpu.Linear(rounded, bias)(x)
+    assert (whole - exact).norm() < 0.04 * (x @ varying.T).norm()
+    assert relative_error(whole, reference.Linear(rounded, bias)(x)).median() < 1e-4
+    assert torch.equal(cpu.Linear(rounded, bias)(x[-4:]), whole[-4:])
+
+
 @pytest.mark.parametrize("coarse", [False, True])
 def test_an_integer_product_keeps_zeros_and_does_not_hide_nan_or_infinity(coarse):
     weight = random_quantized("int8", (20, 96), 96, False, False, torch.bfloat16, "cpu")
-    weight = dataclasses.replace(weight, coarse=True) if coarse else weight.dequantized().bfloat16()
+    weight = weight.dequantized().bfloat16()
+    weight = balanced(weight, torch.ones(96), torch.bfloat16) if coarse else weight
     x = torch.zeros(3, 96)
     x[1, 70], x[2, 3] = torch.nan, torch.inf
     result = cpu.EXTRAS.projection(weight, None)(x)

@@ -132,6 +132,13 @@ def test_quantize_equals_a_model_whose_weights_torch_rounded(tiny, tmp_path, kin
         assert worst(runner, folder) < 1e-3
 
 
+@pytest.mark.parametrize(("family", "ranks"), [("llama", 2), ("gpt2", 1), ("gptj", 1), ("gemma2", 1)])
+def test_int8_with_activations_in_bytes_errs_about_as_much_as_its_weights_alone(tiny, family, ranks):
+    with engine(tiny(family), ranks, quantize="int8", dtype="float16") as runner:
+        in_bytes = worst(runner, tiny(family))
+    assert in_bytes < 2.5 * worst(LocalEngine(tiny(family), quantize="int8"), tiny(family))
+
+
 @pytest.mark.parametrize("kind", ["int4", "int8"])
 @pytest.mark.parametrize("counts", [[128, 128, 64], [5], [60, 71, 0, 1], [48, 48]], ids=str)
 def test_any_groups_are_packed_without_changing_the_matrix(kind, counts):

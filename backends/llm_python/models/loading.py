@@ -59,7 +59,7 @@ class Loader:
     def head_norms(self) -> list[Tensor | None]:
         family, size = self.model.family, self.model.head_size
         layers = [family.layer.format(number) for number in range(len(self.model.layers))]
-        norms = [[self._norm_weight(layer + name, size) for name in family.head_norms] for layer in layers]
+        norms = [[self.products.norm_weight(layer + name, size) for name in family.head_norms] for layer in layers]
         return [torch.stack(pair) if pair else None for pair in norms]
 
     def _embedding_and_head(self) -> tuple[Linear, Projection]:
@@ -101,16 +101,7 @@ class Loader:
         return self._norm(layer + name) if name else None
 
     def _norm(self, name: str) -> Norm:
-        size, centered = self.model.hidden_size, self.model.family.layer_norm
-        bias = self._vector(f"{name}.bias", size) if centered else None
-        return self.ops.Norm(self._norm_weight(name, size), bias, self.model.eps, centered)
-
-    def _norm_weight(self, name: str, size: int) -> Tensor:
-        weight = self._vector(f"{name}.weight", size)
-        return weight.float() + 1 if self.model.family.norms_add_one else weight
-
-    def _vector(self, name: str, size: int) -> Tensor:
-        return self.products.checkpoint.read(name, (size,)).to(self.products.device, self.products.dtype)
+        return self.ops.Norm(*self.products.norm(name), self.model.eps, self.model.family.layer_norm)
 
 
 def attention_layers(

@@ -1,7 +1,7 @@
 """The matrices that one rank multiplies by. Sharding, fusing and quantising are transforms at load."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from bulkhead_kernels.quantized import Kind, Quantized
 from llm_python.contract.errors import SetupError
 from llm_python.models.architecture import Architecture
+from llm_python.models.balance import balanced
 from llm_python.models.checkpoint import Checkpoint
 from llm_python.models.coded import Coded, Index, round_to_nearest, stack, take
 from llm_python.models.formats import read_coded
@@ -46,7 +47,8 @@ class Products:
     def attention(self, layer: str) -> tuple[list[Product], list[Product]]:
         """qkv and out."""
         model, heads, size = self.model, self.shard.heads, self.model.head_size
-        qkv, name = self._by_outputs(self._qkv_parts(layer), model.qkv_bias), layer + model.family.out
+        qkv = self._by_outputs(self._qkv_parts(layer), model.qkv_bias, layer + model.family.attention_norm)
+        name = layer + model.family.out
         out = self._matrix(name, (model.hidden_size, model.heads * size))
         return qkv, self._by_inputs(name, out, range(heads.start * size, heads.stop * size), model.out_bias)
 
@@ -62,7 +64,8 @@ class Products:
         if family.gated and len(parts) == 1:
             units = take(torch.arange(size), 0, held)
             parts = [(parts[0][0], 2 * size, torch.cat([units, units + size]))]
-        return self._by_outputs(parts, model.mlp_bias), self._by_inputs(layer + family.down, down, held, model.mlp_bias)
+        up = self._by_outputs(parts, model.mlp_bias, layer + (family.mlp_norm or family.attention_norm))
+        return up, self._by_inputs(layer + family.down, down, held, model.mlp_bias)
 
     @property
     def table_names(self) -> list[str]:
@@ -74,12 +77,23 @@ class Products:
         """It is not rounded to FP8, which keeps too few digits for logits."""
         model, rows, name = self.model, self.shard.vocabulary, self.table_names[-1]
         matrix = self.stored(name, (model.embedding_rows, model.hidden_size))
-        if isinstance(matrix, Tensor) and self.quantize == "int8":
+        if isinstance(matrix, Tensor) and self.quantize == "int8" and not self._balances:
             matrix, held = round_to_nearest(take(matrix, 0, rows).to(self.device), "int8"), range(len(rows))
         else:
             held = rows
         bias = self._bias(model.family.head, model.embedding_rows, rows, model.family.head_bias)
-        return [Product(self._finished([_take(matrix, 0, held)]), bias)]
+        return [Product(self._finished([_take(matrix, 0, held)], model.family.final_norm), bias)]
+
+    def norm(self, name: str) -> tuple[Tensor, Tensor | None]:
+        """The weight and the bias of a norm of the hidden state."""
+        size = self.model.hidden_size
+        return self.norm_weight(name, size), self._bias(
+            name, size, range(size), True
+        ) if self.model.family.layer_norm else None
+
+    def norm_weight(self, name: str, size: int) -> Tensor:
+        weight = self.checkpoint.read(f"{name}.weight", (size,)).to(self.device, self.dtype)
+        return weight.float() + 1 if self.model.family.norms_add_one else weight
 
     def stored(self, name: str, shape: tuple[int, int], transposed: bool = False) -> Tensor | Coded:
         scheme = self.model.quantization
@@ -88,9 +102,14 @@ class Products:
         weight = self.checkpoint.read(f"{name}.weight", shape[::-1] if transposed else shape)
         return weight.T if transposed else weight
 
+    @property
+    def _balances(self) -> bool:
+        """Then a matrix is rounded last, once it has been cut and joined."""
+        return self.coarse and self.quantize == "int8" and self.dtype != torch.float32
+
     def _matrix(self, name: str, shape: tuple[int, int]) -> Tensor | Coded:
         matrix = self.stored(name, shape, self.model.family.transposed)
-        if isinstance(matrix, Tensor) and self.quantize:
+        if isinstance(matrix, Tensor) and self.quantize and not self._balances:
             return round_to_nearest(matrix.to(self.device), self.quantize)
         return matrix
 
@@ -116,15 +135,15 @@ class Products:
             return [(layer + family.qkv[0], sum(counts) * size, torch.cat(rows))]
         return [(layer + name, n * size, index) for name, n, index in zip(family.qkv, counts, rows, strict=True)]
 
-    def _by_outputs(self, parts: Sequence[Part], has_bias: bool) -> list[Product]:
-        """This rank's outputs of several stored layers."""
+    def _by_outputs(self, parts: Sequence[Part], has_bias: bool, norm: str) -> list[Product]:
+        """This rank's outputs of several stored layers, which follow that norm."""
         hidden = self.model.hidden_size
         matrices = [_take(self._matrix(name, (width, hidden)), 0, index) for name, width, index in parts]
         biases = [self._bias(*part, has_bias) for part in parts]
         if not all(_joins(matrices[0], matrix) for matrix in matrices[1:]):
             return [Product(self._finished([matrix]), bias) for matrix, bias in zip(matrices, biases, strict=True)]
         given = [bias for bias in biases if bias is not None]
-        return [Product(self._finished(matrices), torch.cat(given) if given else None)]
+        return [Product(self._finished(matrices, norm), torch.cat(given) if given else None)]
 
     def _by_inputs(self, name: str, matrix: Tensor | Coded, inputs: Index, has_bias: bool) -> list[Product]:
         """A product over this rank's inputs. The ranks' results are summed, so only the first adds the bias."""
@@ -141,13 +160,16 @@ class Products:
             raise SetupError(f"the checkpoint has the tensor {name}, which its config does not call for")
         return None
 
-    def _finished(self, matrices: Sequence[Tensor | Coded]) -> Tensor | Quantized:
+    def _finished(self, matrices: Sequence[Tensor | Coded], norm: str | None = None) -> Tensor | Quantized:
         coded = [matrix for matrix in matrices if isinstance(matrix, Coded)]
         if coded:
-            coarse = self.coarse and self.quantize == "int8" and self.dtype != torch.float32
-            return replace(stack(coded).packed(self.dtype), coarse=coarse)
+            return stack(coded).packed(self.dtype)
         plain = [matrix.to(self.device, self.dtype) for matrix in matrices if isinstance(matrix, Tensor)]
-        return plain[0] if len(plain) == 1 else torch.cat(plain)
+        joined = plain[0] if len(plain) == 1 else torch.cat(plain)
+        if not self._balances:
+            return joined
+        weight, bias = self.norm(norm) if norm else (torch.ones(joined.shape[1]), None)
+        return balanced(joined, weight.float().abs() + (0 if bias is None else bias.abs()), self.dtype)
 
 
 def _take(matrix: Tensor | Coded, axis: int, index: Index) -> Tensor | Coded:

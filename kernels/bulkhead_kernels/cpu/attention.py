@@ -21,7 +21,7 @@ from bulkhead_kernels.cpu.pointer import Pointer, at, take_next
 from bulkhead_kernels.cpu.rope import rotate_and_cache
 from bulkhead_kernels.cpu.tape import launch, output
 from bulkhead_kernels.cpu.tasks import list_tasks
-from bulkhead_kernels.cpu.tile import multiply
+from bulkhead_kernels.cpu.tile import NEAR, geometry, multiply
 from bulkhead_kernels.cpu.turns import RUN
 from bulkhead_kernels.cpu.vector import (
     LANES,
@@ -141,18 +141,19 @@ def _weigh(desk: _Desk, lines: tuple[int, int], length: int) -> None:
 
 @routine
 def _take_in(desk: _Desk, lines: tuple[int, int], cache: Cache, span: Span, scoring: Scoring) -> None:
-    """Adds the span's values to the lines' sums. Each chunk prefetches the next; the last, the next head's first."""
+    """Adds the span's values to the lines' sums. Prefetches run on into the next chunk, or the next head's first."""
     table, kv, oldest, end = span
     line, count, none = lines[0], lines[1] - lines[0], signed(0)
     pages, scores = at(cache[0], 0), (at(desk.scores, line * _STRIDE), signed(_STRIDE))
     sums = (at(desk.sums, line * desk.padded), desk.padded)
+    farthest = desk.padded // PANEL * (_CHUNK // BLOCK_SIZE) if count > geometry(desk.queries)[0] else NEAR
     first = oldest
     while first < end:
         stop = min(end, (first // _CHUNK + 1) * _CHUNK)
         keys, listed = list_runs(desk.places, cache, (table, kv, first, stop))
         head, following = (kv, stop) if stop < end else (min(kv + 1, cache[0].shape[1] - 1), oldest)
         _, later = list_runs(at(desk.places, listed), cache, (table, head, following, min(end, following + _CHUNK)))
-        ahead, length = min(later, desk.padded // PANEL * (_CHUNK // BLOCK_SIZE)), -((first - stop) // LANES) * LANES
+        ahead, length = min(later, farthest), -((first - stop) // LANES) * LANES
         gather_units(desk.key_units, desk.value_units, cache[1], (table, kv, first, stop))
         multiply(
             scores,
@@ -323,7 +324,7 @@ def _attention(
             rotate_and_cache(qkv, signed(shared), positions[shared], slots[shared], (pages, units), rope, norms, eps)
 
     kv_heads = pages.shape[1]
-    most_rows = max(1, min(_TASK_LINES // group, len(qkv) * kv_heads // (2 * threads)))
+    most_rows = max(1, min(_TASK_LINES // group, -(-len(qkv) * kv_heads // (2 * threads))))
     pieces, tasks = list_tasks(starts, positions, block_tables, window, most_rows)
     together = kv_heads if len(tasks) >= 8 * threads else 1
     taken = np.zeros(1, np.intp)

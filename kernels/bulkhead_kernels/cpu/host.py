@@ -104,7 +104,8 @@ def storage(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[torch.Tensor, A
 
 def floats(tensor: torch.Tensor | None, size: int) -> Array:
     """A float32 copy of a vector, padded with zeros to `size`."""
-    array = np.zeros(size, np.float32)
+    _, array = storage((size,), torch.float32)
+    array[:] = 0
     if tensor is not None:
         array[: len(tensor)] = tensor.float().numpy()
     return array

@@ -18,26 +18,28 @@ def _call(builder: Any, instruction: str, result: Any, operands: Any, a: Any, b:
     return builder.call(function, [builder.bitcast(a, operands), builder.bitcast(b, operands)])
 
 
+def _fenced(builder: Any, total: Any) -> Any:
+    """Integer sums may be reordered, and LLVM does it until 16 registers no longer hold them. This it cannot pass."""
+    fence = ir.FunctionType(WORDS, [WORDS])
+    return builder.asm(fence, "", "=x,0", [total], side_effect=True) if REGISTERS == 16 else total
+
+
 def emit_add_pair_products(builder: Any, a: Any, b: Any, total: Any) -> Any:
     """Each lane of a and b holds two int16."""
     if PAIR_PRODUCT:
-        total = builder.add(total, _call(builder, PAIR_PRODUCT, WORDS, _PAIRS, a, b))
-        # Integer sums may be reordered, and LLVM does it until 16 registers no longer hold them. This it cannot pass.
-        fence = ir.FunctionType(WORDS, [WORDS])
-        return builder.asm(fence, "", "=x,0", [total], side_effect=True) if REGISTERS == 16 else total
+        return _fenced(builder, builder.add(total, _call(builder, PAIR_PRODUCT, WORDS, _PAIRS, a, b)))
     half = ir.Constant(WORDS, 16)
     low = builder.mul(*(builder.ashr(builder.shl(x, half), half) for x in (a, b)))
     return builder.add(total, builder.add(low, builder.mul(*(builder.ashr(x, half) for x in (a, b)))))
 
 
-def emit_byte_products(builder: Any, factors: list[tuple[Any, Any]]) -> Any:
-    """Unsigned bytes by signed ones, summed over `factors` and over each half of a lane. The sums must fit int16."""
-    total, half = ir.Constant(_PAIRS, None), ir.Constant(_PAIRS, 8)
-    for unsigned, signed in factors:
-        if BYTE_PRODUCT:
-            total = builder.add(total, _call(builder, BYTE_PRODUCT, _PAIRS, _QUADS, unsigned, signed))
-            continue
-        a, b = builder.bitcast(unsigned, _PAIRS), builder.bitcast(signed, _PAIRS)
-        for x, y in ((a, b), (builder.shl(a, half), builder.shl(b, half))):
-            total = builder.add(total, builder.mul(builder.lshr(x, half), builder.ashr(y, half)))
+def emit_add_byte_products(builder: Any, signed: Any, unsigned: Any, total: Any) -> Any:
+    """Each half of a lane holds two bytes, and in `total` an int16, which the sum must fit."""
+    total, half = builder.bitcast(total, _PAIRS), ir.Constant(_PAIRS, 8)
+    if BYTE_PRODUCT:
+        total = builder.add(total, _call(builder, BYTE_PRODUCT, _PAIRS, _QUADS, unsigned, signed))
+        return _fenced(builder, builder.bitcast(total, WORDS))
+    a, b = builder.bitcast(unsigned, _PAIRS), builder.bitcast(signed, _PAIRS)
+    for x, y in ((a, b), (builder.shl(a, half), builder.shl(b, half))):
+        total = builder.add(total, builder.mul(builder.lshr(x, half), builder.ashr(y, half)))
     return builder.bitcast(total, WORDS)

@@ -17,7 +17,7 @@ class Linear:
         self.panels: FloatPanels | FixedPanels | CoarsePanels | QuantizedPanels
         if isinstance(weight, Quantized):
             self.width = len(weight.codes)
-            self.panels = CoarsePanels(weight) if weight.coarse else QuantizedPanels(weight)
+            self.panels = CoarsePanels(weight, weight.coarse) if weight.coarse else QuantizedPanels(weight)
             self.order = None if weight.order is None else weight.order.long().numpy()
         else:
             self.width, self.panels, self.order = len(weight), (FixedPanels if fixed else FloatPanels)(weight), None

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from bulkhead_kernels.cpu.host import PANEL, Array, routine, signed, storage
 from bulkhead_kernels.cpu.pointer import Pointer, at
-from bulkhead_kernels.cpu.tile import Matrix, from_cell, geometry, multiply
+from bulkhead_kernels.cpu.tile import NEAR, Matrix, from_cell, geometry, multiply
 
 _STREAMS = 3
-_NEAR, _FAR = 3, 32
-"""How many runs ahead to prefetch. A lone tile only streams; several take long enough to fetch the next slice."""
+_FAR = 32
+"""Several tiles prefetch the next slice, or this many runs ahead."""
 _BLOCK_ROWS = 120
 """This much of x stays in the cache while the panels stream past it."""
 
@@ -65,7 +65,7 @@ def multiply_share(
             (
                 w[0],
                 at(w[1], first * ((depth[0] + run - 1) // run)),
-                min(_FAR, max(depth[1] // run, 1)) if count > tile_rows else _NEAR,
+                min(_FAR, max(depth[1] // run, 1)) if count > tile_rows else NEAR,
             ),
             from_cell(scales, first, signed(0)),
             (count, end - first),

@@ -23,6 +23,9 @@ Pair = tuple[int, int]
 Runs = tuple[Pointer, Pointer, int]
 """An origin, the list of the runs' distances from it in whole runs, and how many entries further on to prefetch."""
 
+NEAR = 3
+"""How many runs ahead a lone tile prefetches, which only streams. Several take long enough to fetch much more."""
+
 _index = cgutils.intp_t
 
 
@@ -68,6 +71,8 @@ def _emit_tile(builder: Any, rows: int, dtypes: tuple[Any, Any], args: Any) -> N
     skipped = builder.mul(part, _index(turn.in_run))
     firsts = [turn.first(builder, element(units, row, _index(0))) for row in range(rows)]
     sums = [[cgutils.alloca_once_value(builder, first) for _ in range(2)] for first in firsts]
+    for per_column in (scales, start[0]):
+        emit_prefetch(builder, builder.gep(per_column, [_index(2 * PANEL)]))
     with cgutils.for_range(builder, divide_up(turns, _index(turn.in_run))) as run:
         weights = run_at(run.index)
         fetched = builder.bitcast(run_at(builder.add(run.index, ahead)), cgutils.voidptr_t)
@@ -78,8 +83,10 @@ def _emit_tile(builder: Any, rows: int, dtypes: tuple[Any, Any], args: Any) -> N
             count = builder.select(builder.icmp_signed("<", left, count), left, count)
         with cgutils.for_range(builder, count) as loop:
             wanted = builder.gep(fetched, [builder.mul(builder.add(skipped, loop.index), pace)])
-            for offset in range(0, turn_bytes, 64):
-                emit_prefetch(builder, builder.gep(wanted, [_index(offset)]))
+            emit_prefetch(builder, wanted)
+            with builder.if_then(builder.icmp_signed(">", pace, _index(64))):
+                for offset in range(64, turn_bytes, 64):
+                    emit_prefetch(builder, builder.gep(wanted, [_index(offset)]))
             line = builder.gep(weights, [builder.mul(loop.index, _index(turn.weights))])
             turn.emit(builder, sums, inputs, loop.index, line, dtypes[1])
             body = builder.block
@@ -93,6 +100,9 @@ def _emit_tile(builder: Any, rows: int, dtypes: tuple[Any, Any], args: Any) -> N
             total = builder.load(place)
             total = total if total.type == FLOATS else builder.sitofp(total, FLOATS)
             before = emit_load(builder, element(start, row, column), FLOATS)
+            if turn.shifted:
+                shift = builder.load(element(units, row, _index(2)))
+                before = builder.fadd(before, emit_splat(builder, shift, NATIVE_LANES))
             target = builder.bitcast(element(out, row, column), FLOATS.as_pointer())
             builder.store(emit_fma(builder, total, builder.fmul(factor, unit), before), target, align=4)
 
@@ -133,14 +143,14 @@ def multiply(
     (rows, panels), (columns, size) = shape, depth
     most_rows, run, inputs = geometry(x[0])
     tiles, runs = (rows + most_rows - 1) // most_rows, (columns + run - 1) // run
-    height = (rows + tiles - 1) // tiles
+    height, taller = divmod(rows, tiles)
     for panel in range(panels):
         first = number = 0
         while first < columns:
             for tile in range(tiles):
-                row = tile * height
+                row = tile * height + min(tile, taller)
                 _tile(
-                    min(height, rows - row),
+                    height + (tile < taller),
                     from_cell(out, row, panel * PANEL),
                     from_cell(out if first else start, row, panel * PANEL),
                     from_cell(x, row, first // run * inputs),

@@ -8,10 +8,10 @@ from numba import types
 from numba.core import cgutils
 
 from bulkhead_kernels.cpu.host import NATIVE_LANES, PANEL, REGISTERS
-from bulkhead_kernels.cpu.integers import WORDS, emit_add_pair_products, emit_byte_products
+from bulkhead_kernels.cpu.integers import WORDS, emit_add_byte_products, emit_add_pair_products
 from bulkhead_kernels.cpu.pointer import FLOAT, FLOATS, INT32, emit_load, emit_read
 from bulkhead_kernels.cpu.vector import LANES, emit_fma, emit_splat
-from bulkhead_kernels.quantized import QUAD_BLOCK
+from bulkhead_kernels.quantized import OCTET_BLOCK
 
 RUN = 32
 """Columns in a run of float32 or int16 x."""
@@ -28,6 +28,7 @@ class Turn(NamedTuple):
     first: Callable[[Any, Any], Any]  # a row's sums at the start, given where its unit is
     emit: Callable[[Any, list[list[Any]], list[Any], Any, Any, Any], None]
     whole_runs: bool = False  # the last one too
+    shifted: bool = False  # whether the third number from a row's unit is added to its outputs
 
 
 def _input(builder: Any, row: Any, kind: Any, number: Any, offset: int = 0) -> Any:
@@ -62,14 +63,17 @@ def _pairs(builder: Any, sums: list[list[Any]], x: list[Any], number: Any, line:
     _add_products(builder, sums, values, _words(builder, line, 2), emit_add_pair_products)
 
 
-def _quads(builder: Any, sums: list[list[Any]], x: list[Any], number: Any, line: Any, _: Any) -> None:
-    """Two quads, laid out as `coarse` says. The instruction that widens their sums also multiplies by their steps."""
-    weights = _words(builder, line, 4)
-    for row, totals in zip(x, sums, strict=True):
-        first, last, steps = (_input(builder, row, INT32, number, part * LANES // 2) for part in range(3))
-        for vector, total in enumerate(totals):
-            products = emit_byte_products(builder, [(weights[vector], first), (weights[2 + vector], last)])
-            builder.store(emit_add_pair_products(builder, products, steps, builder.load(total)), total)
+def _octets(builder: Any, sums: list[list[Any]], x: list[Any], number: Any, line: Any, _: Any) -> None:
+    """Two octets, laid out as `coarse` says. The instruction that widens their sums also multiplies by their steps."""
+    apart = LANES // 4  # a row's words for this turn
+    partials = [[cgutils.alloca_once_value(builder, ir.Constant(WORDS, None)) for _ in range(2)] for _ in x]
+    for quarter in range(4):
+        weights = _words(builder, builder.gep(line, [_index(quarter * PANEL)]), 2)
+        values = (_input(builder, row, INT32, number, quarter * apart) for row in x)
+        _add_products(builder, partials, values, weights, emit_add_byte_products)
+    for row, totals, products in zip(x, sums, partials, strict=True):
+        steps = _input(builder, row, INT32, number, 4 * apart)
+        _add_products(builder, [totals], [steps], list(map(builder.load, products)), emit_add_pair_products)
 
 
 def _after_unit(builder: Any, unit: Any) -> Any:
@@ -79,5 +83,7 @@ def _after_unit(builder: Any, unit: Any) -> Any:
 TURNS = {
     types.float32: Turn(3 * REGISTERS // 8, 1, PANEL, RUN, RUN, lambda *_: ir.Constant(FLOATS, None), _floats),
     types.int16: Turn(3 * REGISTERS // 8, 2, 2 * PANEL, RUN // 2, RUN, lambda *_: ir.Constant(WORDS, None), _pairs),
-    types.uint16: Turn(REGISTERS // 4, 8, 2 * PANEL, QUAD_BLOCK // 8, 3 * LANES, _after_unit, _quads, True),
+    types.uint16: Turn(
+        REGISTERS // 4 - 1, 16, 4 * PANEL, OCTET_BLOCK // 16, 3 * LANES, _after_unit, _octets, True, True
+    ),
 }

@@ -113,11 +113,21 @@ def any_at_least(_: Any, a: Any, b: Any) -> Any:
     return _lanewise(emit, (a, b), types.boolean)
 
 
+def _partners(builder: Any, vector: Any, distance: int) -> Any:
+    order = ir.Constant(ir.VectorType(INT32, LANES), [lane ^ distance for lane in range(LANES)])
+    return builder.shuffle_vector(vector, vector, order)
+
+
 def _fold(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
     for distance in (8, 4, 2, 1):
-        partners = ir.Constant(ir.VectorType(INT32, LANES), [lane ^ distance for lane in range(LANES)])
-        vector = combine(vector, builder.shuffle_vector(vector, vector, partners))
+        vector = combine(vector, _partners(builder, vector, distance))
     return builder.extract_element(vector, INT32(0))
+
+
+@intrinsic
+def add_halves(_: Any, vector: Any) -> Any:
+    """Both halves of the result hold the sum."""
+    return _lanewise(lambda builder, x: builder.fadd(x, _partners(builder, x, LANES // 2)), (vector,))
 
 
 @intrinsic

@@ -4,14 +4,14 @@ import torch
 from torch import Tensor
 
 from bulkhead_kernels.ops import activation_dtype
-from bulkhead_kernels.quantized import QUAD_BLOCK, QUAD_LIMIT, ROW_TOTAL, Quantized
+from bulkhead_kernels.quantized import LARGEST_STEP, MIXED_LIMIT, OCTET_BLOCK, ONE_SIGN_LIMIT, ROW_TOTAL, Quantized
 
 
 class Linear:
     def __init__(self, weight: Tensor | Quantized, bias: Tensor | None) -> None:
         if isinstance(weight, Quantized):
             dtype = activation_dtype(weight.dtype, weight.codes.device)
-            held = [weight.codes, weight.scales, weight.zeros, weight.order]
+            held = [weight.codes, weight.scales, weight.zeros, weight.order, *(weight.coarse or ())]
         else:
             dtype = activation_dtype(weight.dtype, weight.device)
             weight = weight.to(dtype, copy=True, memory_format=torch.contiguous_format)
@@ -24,7 +24,11 @@ class Linear:
         weight = self.weight
         if isinstance(weight, Quantized):
             x = x if weight.order is None else x[:, weight.order]
-            x = _coarse(x) if weight.coarse else x
+            if weight.coarse:
+                varying = torch.nn.functional.linear(
+                    _in_bytes(x * weight.coarse.gains), weight.dequantized(), self.bias
+                )
+                return varying + x @ weight.coarse.means[:, None]
             weight = weight.dequantized().to(x.dtype)
         return torch.nn.functional.linear(x, weight, self.bias)
 
@@ -33,10 +37,11 @@ class Linear:
         return self.weight[ids]
 
 
-def _coarse(x: Tensor) -> Tensor:
-    unit = x.abs().sum(1)[:, None, None, None] / ROW_TOTAL + 1e-30
-    quads = torch.nn.functional.pad(x, (0, -x.shape[1] % QUAD_BLOCK)).unflatten(1, (-1, 4, QUAD_BLOCK // 4)) / unit
-    reach = (quads.abs().sum(2, keepdim=True) + quads.sum(2, keepdim=True).abs()) / 2
-    step = (reach / QUAD_LIMIT + 0.501).round()
-    rounded: Tensor = (quads / step).round() * step * unit
+def _in_bytes(x: Tensor) -> Tensor:
+    octets = torch.nn.functional.pad(x, (0, -x.shape[1] % OCTET_BLOCK)).unflatten(1, (-1, 8, OCTET_BLOCK // 8))
+    sizes, excess = octets.abs().sum(2, keepdim=True), octets.sum(2, keepdim=True).abs()
+    needs = (sizes + excess) * torch.where(excess >= sizes, 0.5 / ONE_SIGN_LIMIT, 0.5 / MIXED_LIMIT)
+    unit = sizes.sum((1, 3), keepdim=True) / ROW_TOTAL + needs.amax((1, 3), keepdim=True) / LARGEST_STEP + 1e-30
+    step = (needs / unit + 0.501).round() * unit
+    rounded: Tensor = (octets / step).round() * step
     return rounded.flatten(1)[:, : x.shape[1]]
