@@ -62,7 +62,7 @@ class Settings(BaseModel):
     max_concurrent_requests: PositiveInt = _setting(1024, "Open sequences, running or waiting. More are refused.")
     cuda_memory_fraction: float = _setting(0.9, "The share of each card's memory to use.", gt=0, le=1)
     no_prefix_caching: bool = _setting(False, "Compute every prompt in full.")
-    speculate: int = _setting(15, "Most draft tokens for a sequence in one step. 0 turns drafts off.", ge=0, le=64)
+    speculate: int = _setting(31, "Most draft tokens for a sequence in one step. 0 turns drafts off.", ge=0, le=64)
     deterministic: bool = _setting(False, "Bit-identical answers under any load, also on a GPU, or no start.")
     disable_custom_kernels: bool = _setting(False, "Run the plain torch ops.")
     kernels: str | None = _setting(None, "The Python module that supplies the ops. By default the device's own.")

@@ -10,17 +10,34 @@ from llm_python.engine.sequence import Sequence
 
 _MATCH_LENGTHS = (48, 24, 12, 6, 3, 2, 1)
 _LONGEST_MATCH = _MATCH_LENGTHS[0]
-_MEMORY = 50  # guesses
-_CHEAP_COST, _FULL_COST = 0.4, 0.9
+_TRUST, _MEMORY = 10, 500
+"""The first estimate of a chance counts as this many guesses, and a later one as no more than that."""
+_CHEAP_COST, _FULL_COST = 0.4, 0.75
 """The time of `cheap_rows` more rows, in plain steps: below that many rows, and above."""
+
+
+class _Chance:
+    """That the next token is guessed right, after a match of some length."""
+
+    def __init__(self, length: int, greedy: bool) -> None:
+        self.value, self._guesses = length / (length + (1 if greedy else 4)), _TRUST
+
+    def learn(self, right: bool) -> None:
+        self._guesses = min(self._guesses + 1, _MEMORY)
+        self.value += (right - self.value) / self._guesses
+
+
+def _chances_by_length(greedy: bool) -> dict[int, _Chance]:
+    """The lengths from one of _MATCH_LENGTHS to the next share a chance, so that it is learnt sooner."""
+    shared = [(length, _Chance(length, greedy)) for length in _MATCH_LENGTHS]
+    return {n: next(chance for length, chance in shared if length <= n) for n in range(1, _LONGEST_MATCH + 1)}
 
 
 class Drafter:
     def __init__(self, longest: int, cheap_rows: int, most_rows: int) -> None:
         """Up to `cheap_rows`, a step waits for its weights, and one more row costs little."""
         self._longest, self._cheap_rows, self._most_rows = longest, cheap_rows, most_rows
-        lengths = range(_LONGEST_MATCH + 1)
-        self._chances = {greedy: [n / (n + (1 if greedy else 4)) for n in lengths] for greedy in (False, True)}
+        self._chances = {greedy: _chances_by_length(greedy) for greedy in (False, True)}
 
     def propose(self, sequences: Collection[Sequence]) -> dict[int, list[int]]:
         """Drafts by sequence number, for a step in which all of these decode."""
@@ -39,8 +56,8 @@ class Drafter:
 
     def learn(self, sequence: Sequence, token: int) -> None:
         if sequence.guess:
-            right, chances = sequence.guess[0] == token, self._chances[not sequence.job.sampling.temperature]
-            chances[sequence.matched] += (right - chances[sequence.matched]) / _MEMORY
+            right = sequence.guess[0] == token
+            self._chances[not sequence.job.sampling.temperature][sequence.matched].learn(right)
             sequence.guess, sequence.matched = sequence.guess[1:] * right, min(sequence.matched + 1, _LONGEST_MATCH)
 
     def _bids(self, sequence: Sequence) -> list[tuple[float, int, int]]:
@@ -56,6 +73,8 @@ class Drafter:
         sequence.guess, sequence.matched = (following * room)[:room], length  # a match that is near repeats
         bids, chance, chances = [], 1.0, self._chances[not sequence.job.sampling.temperature]
         for offset, token in enumerate(sequence.guess):
-            chance *= chances[min(length + offset, _LONGEST_MATCH)]
+            chance *= chances[min(length + offset, _LONGEST_MATCH)].value
+            if chance < _CHEAP_COST / self._cheap_rows:  # no row costs so little
+                break
             bids.append((chance, sequence.number, token))
         return bids
