@@ -1,7 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llm_python.supervisor.quarantine import PROGRESS_TOKENS, Quarantine
+from llm_python.contract.messages import PROGRESS_TOKENS
+from llm_python.supervisor.quarantine import Quarantine
 
 
 def run(count, poisoned, tokens_before_death):

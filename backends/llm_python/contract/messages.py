@@ -8,6 +8,8 @@ from llm_python.contract.jobs import Job, Update
 
 Device = Literal["cpu", "cuda"]
 BEAT_SECONDS = 0.5
+PROGRESS_TOKENS = 4
+"""That clear a sequence of a worker's death. Each restart gives one to a sequence that only kills when it decodes."""
 
 
 class Setup(Struct, frozen=True):

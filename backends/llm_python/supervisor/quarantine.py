@@ -7,8 +7,7 @@ each further death halves those again. A lone suspect runs with nothing beside i
 from collections import Counter
 from collections.abc import Collection
 
-PROGRESS_TOKENS = 4
-"""More than one, because each restart gives a token to a sequence that only kills when it decodes."""
+from llm_python.contract.messages import PROGRESS_TOKENS
 
 
 class Quarantine:

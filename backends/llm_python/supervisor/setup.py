@@ -65,7 +65,7 @@ def worker_environment(setup: Setup) -> dict[str, str]:
         # Otherwise glibc hands each step's large activations back to the kernel, and faults them in again.
         "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
         "MALLOC_TRIM_THRESHOLD_": str(128 * 2**20),
-        "GOMP_SPINCOUNT": "2000",  # a waiting thread soon gives its core to one that was preempted
+        "GOMP_SPINCOUNT": "100000",  # outlasts the Python between two steps, since waking a thread costs more
         "OPENBLAS_NUM_THREADS": "1",
     }
     return defaults | dict(os.environ) | {"NUMBA_NUM_THREADS": threads, "OMP_NUM_THREADS": threads}

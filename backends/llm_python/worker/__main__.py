@@ -18,6 +18,7 @@ from llm_python.worker.device import claim_device
 from llm_python.worker.loop import StepLoop
 from llm_python.worker.pulse import Pulse
 from llm_python.worker.ranks import RankGroup
+from llm_python.worker.reports import Reports
 from llm_python.worker.runner import Runner
 from llm_python.worker.warmup import warm_up
 
@@ -56,13 +57,16 @@ class Worker:
         warm_up(loop, runner.setup)
         gc.freeze()
         self._report(runner.describe())
+        reports = Reports(runner.setup.device, lambda updates: self._report(Stepped(updates, loop.scheduler.load())))
         while True:
             for order in self._inbox.drain() if loop.busy else [self._wait(runner), *self._inbox.drain()]:
                 if isinstance(order.body, Submit):
                     loop.submit(order.body.sequence, order.body.job)
                 elif isinstance(order.body, Cancel):
                     loop.close(order.body.sequence)
-            self._report(Stepped(loop.step(), loop.scheduler.load()))
+            if loop.scheduler.waiting:  # a prefill may take long
+                reports.release()
+            reports.add(loop.step())
             self._pulse.moved()  # also by a step that only waited for a grammar or an image
 
     def _follow(self, runner: Runner) -> None:
