@@ -1,5 +1,7 @@
 """A plan as tensors. This is the last place where a bad index can be an ordinary error, so all are checked here."""
 
+from itertools import accumulate
+from operator import add, sub
 from typing import NamedTuple
 
 import numpy as np
@@ -27,24 +29,24 @@ def upload(values: ArrayLike, dtype: type[np.generic], device: torch.device) -> 
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
-def _check(name: str, values: Indexes, low: int, end: int) -> None:
-    if values.min() < low or values.max() >= end:
-        raise IndexError(f"a step's {name} run from {values.min()} to {values.max()}, outside {low} to {end - 1}")
+def _check(name: str, least: int, most: int, low: int, end: int) -> None:
+    if least < low or most >= end:
+        raise IndexError(f"a step's {name} run from {least} to {most}, outside {low} to {end - 1}")
 
 
 def lay_out(plan: Plan, vocabulary: int, context: int, blocks: int, draws: int) -> Layout:
-    tokens, counts = np.array(plan.tokens, np.int64), np.array(plan.counts, np.int64)
-    starts = np.concatenate([[0], counts.cumsum()])
-    owner = np.repeat(np.arange(len(counts)), counts)
-    positions = np.arange(len(tokens)) + (np.array(plan.positions, np.int64) - starts[:-1])[owner]
+    """Lists are used where they will do: after a step has emptied the CPU's caches, each call of numpy is slow."""
+    tokens, counts, starts = plan.tokens, plan.counts, [0, *accumulate(plan.counts)]
+    owner = np.arange(len(counts)).repeat(counts)
+    positions = np.arange(len(tokens)) + np.array([*map(sub, plan.positions, starts)])[owner]
     longest = max(map(len, plan.block_tables))
     padded = b"".join([table.ljust(longest, b"\0") for table in plan.block_tables])
-    tables = np.frombuffer(padded, np.int32).reshape(len(counts), -1).astype(np.int64)
-    _check("tokens", tokens, -draws, vocabulary)
-    _check("positions", positions, 0, context)
-    _check("blocks", tables, 0, blocks)
+    tables = np.frombuffer(padded, np.uint32).reshape(len(counts), -1).astype(np.int64)
+    _check("tokens", min(tokens), max(tokens), -draws, vocabulary)
+    _check("positions", min(plan.positions), max(map(add, plan.positions, counts)) - 1, 0, context)
+    _check("blocks", 0, int(tables.max()), 0, blocks)
     slots = tables[owner, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
-    return Layout(tokens, positions, slots, starts, tables)
+    return Layout(np.array(tokens), positions, slots, np.array(starts), tables)
 
 
 def fill_in(tokens: Tensor, drawn: Tensor) -> Tensor:

@@ -63,12 +63,14 @@ class Graphs:
         spare_block: int,
         record: Recorder,
         sizes: tuple[int, ...],
+        fills_in: bool = True,
     ) -> None:
+        """Unless it `fills_in` from `drawn`, it takes only steps whose tokens are all known."""
         self._sizes = sizes[: bisect_left(sizes, setup.step_tokens) + 1]
         self._spare_slot = spare_block * BLOCK_SIZE
         self._rows = drawn.new_zeros(4 * self._sizes[-1] + 1)
         self._tables = drawn.new_zeros((self._sizes[-1], -(-setup.context // BLOCK_SIZE)))
-        self._forward, self._drawn, self._record = forward, drawn, record
+        self._forward, self._drawn, self._record = forward, drawn if fills_in else None, record
         self._replays: dict[int, Replay] = {}
 
     def capture_all(self, is_wanted_elsewhere: Callable[[], object] = bool) -> None:
@@ -78,7 +80,8 @@ class Graphs:
                 self._replay(size)
 
     def fit(self, plan: Plan) -> bool:
-        return len(plan.tokens) <= self._sizes[-1] and max(plan.counts) <= _LONGEST_CHUNK
+        known = self._drawn is not None or min(plan.tokens) >= 0
+        return known and len(plan.tokens) <= self._sizes[-1] and max(plan.counts) <= _LONGEST_CHUNK
 
     def forward(self, layout: Layout) -> Tensor:
         rows = len(layout.tokens)
@@ -93,14 +96,16 @@ class Graphs:
             self._stage(Layout(none, none, none, np.zeros(1, np.int64), np.zeros((1, 1), np.int64)), size)
             tokens, positions, slots, starts = self._rows[: 4 * size + 1].split([size, size, size, size + 1])
             batch = Batch(tokens, positions, slots, starts, self._tables[:size])
-            self._replays[size] = self._record(lambda: forward(replace(batch, tokens=fill_in(tokens, drawn))))
+            self._replays[size] = self._record(
+                lambda: forward(batch if drawn is None else replace(batch, tokens=fill_in(tokens, drawn)))
+            )
         return self._replays[size]
 
     def _stage(self, layout: Layout, size: int) -> None:
         """Puts the step where the graph of this size reads it. What is left of earlier block tables is never read."""
-        padded = np.repeat([0, 0, self._spare_slot, len(layout.tokens)], [size, size, size, size + 1])
+        padded, (sequences, blocks) = np.zeros(4 * size + 1, np.int64), layout.block_tables.shape
+        padded[2 * size : 3 * size], padded[3 * size :] = self._spare_slot, len(layout.tokens)
         for number, values in enumerate(layout[:4]):
             padded[number * size : number * size + len(values)] = values
-        sequences, blocks = layout.block_tables.shape
         self._rows[: len(padded)] = upload(padded, np.int64, self._rows.device)
         self._tables[:sequences, :blocks] = upload(layout.block_tables, np.int64, self._rows.device)

@@ -80,7 +80,9 @@ class Runner:
             self.graphs = graphs.Graphs(self.setup, forward, self.drawn, blocks, record, graphs.SIZES)
             self.graphs.capture_all()
         elif record := graphs.tape_recorder(self.setup, self.decoder.weight_bytes):
-            self.graphs = graphs.Graphs(self.setup, forward, self.drawn, blocks, record, graphs.TAPED_SIZES)
+            self.graphs = graphs.Graphs(
+                self.setup, forward, self.drawn, blocks, record, graphs.TAPED_SIZES, fills_in=False
+            )
 
     def describe(self) -> Ready:
         name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "cpu"

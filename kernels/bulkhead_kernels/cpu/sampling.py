@@ -145,15 +145,17 @@ def _sample_row(
     if temperature == 0:
         return _first_at(logits, count, peak)
 
-    scores, masses, ids = np.empty(count, np.float32), np.zeros(count, np.float32), np.empty(count, np.int32)
+    scores, masses, ids = np.empty(count, np.float32), np.empty(count, np.float32), np.empty(count, np.int32)
     candidates = (scores, masses, ids)
     for token in range(count):
         scores[token], ids[token] = logits[token], token
     scale: Any = min(np.float32(1) / temperature, np.float32(1e30))
     if 0 < top_k < count:
+        masses[:] = 0
         count = _cut(candidates, count, np.inf, float(top_k))
     total = exponentiate(at(masses, 0), at(scores, 0), count, peak, scale)
-    if top_p < 1:
+    if top_p < 1:  # first without those that together could not be half of what is to go
+        count = _keep(candidates, count, masses, np.float32((1 - top_p) * total / (2 * count)))
         count = _cut(candidates, count, float(top_p * total), np.inf)
     if min_p > 0:
         count = _keep(candidates, count, masses, np.float32(min_p))
