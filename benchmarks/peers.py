@@ -67,7 +67,7 @@ async def _measure(arguments: argparse.Namespace, flags: list[str]) -> Medians:
             streams = arguments.streams or WORKLOADS[name].streams
             rates = {entry: list[float]() for entry in entries if name in entry.workloads}
             contending = list(rates)
-            for _ in range(arguments.runs + 2 * (streams == 1)):
+            for _ in range(arguments.runs * (3 if streams == 1 else 1)):
                 bodies = workload.bodies(streams, chance)
                 for entry in contending:
                     # The two ways into one Bulkhead must not find each other's prompts in its cache.
@@ -134,7 +134,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--streams", type=int, help="in place of each workload's own number")
     parser.add_argument("--prompts", type=Path, help="JSON Lines with max_tokens and ignore_eos, in place of its own")
-    parser.add_argument("--runs", type=int, default=3, help="of each workload; two more of a lone stream")
+    parser.add_argument("--runs", type=int, default=3, help="of each workload; three times as many of a lone stream")
     parser.add_argument("--plot", type=Path, help="a PNG file to write")
     arguments, flags = parser.parse_known_args()
     medians = asyncio.run(_measure(arguments, flags))
