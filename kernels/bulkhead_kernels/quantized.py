@@ -23,8 +23,15 @@ ROW_TOTAL, LARGEST_STEP = 15.5e6, 32000.0
 MIDPOINTS: dict[Kind, int] = {"int8": 128, "int4": 8, "fp8": 0}
 
 
+class Apart(NamedTuple):
+    """x's part along one direction is taken out before the product, and its length times `response` is added after."""
+
+    direction: Tensor  # float32 [columns], of length 1
+    response: Tensor  # float32 [out]
+
+
 class Coarse(NamedTuple):
-    """The matrix multiplies x * gains, rounded to bytes, and x @ means is added to every output.
+    """The matrix multiplies x * gains, rounded to bytes.
 
     In each block of OCTET_BLOCK columns, the eight that are 8 apart are an octet, and are multiples of one step. It
     needs a step of which neither its positive values nor its negative ones add up to the limit, and gets the next whole
@@ -33,7 +40,7 @@ class Coarse(NamedTuple):
     """
 
     gains: Tensor  # float32 [columns]
-    means: Tensor  # float32 [columns]
+    apart: Apart | None = None
 
 
 @dataclass(frozen=True)

@@ -84,7 +84,7 @@ def test_a_coarse_product_is_within_a_hundredth_whatever_its_signs_and_in_any_ba
     weight.codes[0], weight.codes[1], x = 255, 0, torch.randn(131, shape[1])
     x[:40, 5] *= 300
     x[0], x[1], x[2] = x[50].abs(), -x[51].abs(), 1  # these give the largest integer sums
-    coarse = dataclasses.replace(weight, coarse=Coarse(torch.ones(shape[1]), torch.zeros(shape[1])))
+    coarse = dataclasses.replace(weight, coarse=Coarse(torch.ones(shape[1])))
     linear = cpu.Linear(coarse, None)
     whole = linear(x)
     errors = relative_error(whole, reference.Linear(weight, None)(x))
@@ -96,7 +96,7 @@ def test_a_coarse_product_is_within_a_hundredth_whatever_its_signs_and_in_any_ba
 
 def test_no_sum_of_a_coarse_product_overflows_with_the_largest_weights():
     weight = random_quantized("int8", (16, 640), 640, False, False, torch.bfloat16, "cpu")
-    coarse = dataclasses.replace(weight, coarse=Coarse(torch.ones(640), torch.zeros(640)))
+    coarse = dataclasses.replace(weight, coarse=Coarse(torch.ones(640)))
     x = 1 + torch.rand(4000, 640) / 10
     x[1000:3000].view(-1, 10, 8, 8)[:, :, 0] *= -0.01  # seven of one sign may all be rounded up
     x[3000:, 0] = torch.logspace(0, 8, 1000)  # the largest steps
@@ -115,11 +115,26 @@ def test_a_balanced_coarse_product_is_not_blurred_by_large_columns_large_inputs_
     varying, x = weight.clone(), torch.randn(37, shape[1]) * sizes
     x[:, 3::40] /= 30
     weight += 5 * torch.randn(shape[1])
-    rounded, exact = balanced(weight, sizes, torch.bfloat16), reference.Linear(weight, bias)(x)
+    rounded, exact = balanced(weight, sizes, torch.bfloat16, is_head=True), reference.Linear(weight, bias)(x)
     whole = cpu.Linear(rounded, bias)(x)
     assert (whole - exact).norm() < 0.04 * (x @ varying.T).norm()
     assert relative_error(whole, reference.Linear(rounded, bias)(x)).median() < 1e-4
     assert torch.equal(cpu.Linear(rounded, bias)(x[-4:]), whole[-4:])
+
+
+def test_a_head_is_not_blurred_by_an_input_that_lies_along_its_mean_row():
+    weight, varying = torch.randn(1000, 256), torch.randn(9, 256)
+    weight += 3 * torch.randn(256)
+    x, head = varying + 10 * weight.mean(0), cpu.Linear(balanced(weight, torch.ones(256), torch.float16, True), None)
+    assert (head(x) - x @ weight.T).std() < 0.02 * (varying @ (weight - weight.mean(0)).T).std()
+    assert torch.equal(cpu.record(lambda: head(x))(), head(x))
+
+
+def test_small_rows_of_a_balanced_layer_are_as_exact_as_its_large_ones():
+    weight, x = torch.randn(200, 256), torch.randn(100, 256)
+    weight[100:] /= 1000
+    ours = cpu.Linear(balanced(weight, torch.ones(256), torch.bfloat16), None)(x)
+    assert relative_error(ours.T, weight @ x.T).max() < 0.02
 
 
 @pytest.mark.parametrize("coarse", [False, True])

@@ -82,14 +82,13 @@ class Products:
         else:
             held = rows
         bias = self._bias(model.family.head, model.embedding_rows, rows, model.family.head_bias)
-        return [Product(self._finished([_take(matrix, 0, held)], model.family.final_norm), bias)]
+        return [Product(self._finished([_take(matrix, 0, held)], model.family.final_norm, is_head=True), bias)]
 
     def norm(self, name: str) -> tuple[Tensor, Tensor | None]:
         """The weight and the bias of a norm of the hidden state."""
         size = self.model.hidden_size
-        return self.norm_weight(name, size), self._bias(
-            name, size, range(size), True
-        ) if self.model.family.layer_norm else None
+        bias = self._bias(name, size, range(size), True) if self.model.family.layer_norm else None
+        return self.norm_weight(name, size), bias
 
     def norm_weight(self, name: str, size: int) -> Tensor:
         weight = self.checkpoint.read(f"{name}.weight", (size,)).to(self.device, self.dtype)
@@ -160,7 +159,9 @@ class Products:
             raise SetupError(f"the checkpoint has the tensor {name}, which its config does not call for")
         return None
 
-    def _finished(self, matrices: Sequence[Tensor | Coded], norm: str | None = None) -> Tensor | Quantized:
+    def _finished(
+        self, matrices: Sequence[Tensor | Coded], norm: str | None = None, is_head: bool = False
+    ) -> Tensor | Quantized:
         coded = [matrix for matrix in matrices if isinstance(matrix, Coded)]
         if coded:
             return stack(coded).packed(self.dtype)
@@ -169,7 +170,7 @@ class Products:
         if not self._balances:
             return joined
         weight, bias = self.norm(norm) if norm else (torch.ones(joined.shape[1]), None)
-        return balanced(joined, weight.float().abs() + (0 if bias is None else bias.abs()), self.dtype)
+        return balanced(joined, weight.float().abs() + (0 if bias is None else bias.abs()), self.dtype, is_head)
 
 
 def _take(matrix: Tensor | Coded, axis: int, index: Index) -> Tensor | Coded:

@@ -4,17 +4,18 @@ Usage: python -m llm_python.worker.trial SETUP_JSON [OP_TO_SKIP ...]
 """
 
 import dataclasses
+import functools
 import importlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import msgspec
 import torch
 from torch import Tensor
 
 from bulkhead_kernels.ops import BLOCK_SIZE, OP_NAMES, REFERENCE, Draw, Linear, Ops, activation_dtype, load_ops
-from bulkhead_kernels.quantized import Quantized
+from bulkhead_kernels.quantized import Coarse, Quantized
 from llm_python.contract.errors import SetupError, quote
 from llm_python.contract.messages import Plan, Setup, Verdict
 from llm_python.models.architecture import read_architecture
@@ -73,21 +74,21 @@ class Cases:
 
     def linear(self, ops: Ops) -> Iterator[Tensor]:
         for linear, inputs, plain in self._linears(ops):
-            yield from (linear(self._random(rows, inputs)) for rows in _ROWS)
-            yield linear(self._random(_MANY_ROWS, inputs).sign())  # these may be rounded to FP8, which holds signs
+            yield from (linear(inputs(rows)) for rows in _ROWS)
+            yield linear(inputs(_MANY_ROWS, signs=True))  # these may be rounded to FP8, which holds signs
             if plain:
                 yield linear.rows(torch.tensor([0, plain - 1], device=self.device))
 
     def _same_in_any_batch(self, ops: Ops) -> bool:
         for linear, inputs, _ in self._linears(ops):
-            x = self._random(_MANY_ROWS, inputs)
+            x = inputs(_MANY_ROWS)
             whole = linear(x)
             if not all(torch.equal(linear(x[-rows:].clone()), whole[-rows:]) for rows in _ROWS):
                 return False
         return True
 
-    def _linears(self, ops: Ops) -> Iterator[tuple[Linear, int, int]]:
-        """Each kind of product, its number of inputs, and that of its outputs if it can serve as an embedding."""
+    def _linears(self, ops: Ops) -> Iterator[tuple[Linear, Callable[..., Tensor], int]]:
+        """Each kind of product, what makes its inputs, and its number of outputs if it can serve as an embedding."""
         hidden, shard = self.model.hidden_size, self.shard
         widening = [(outputs, hidden) for outputs in (len(shard.vocabulary), self.qkv_size, self.up_size)]
         narrowing = [(hidden, len(shard.heads) * self.model.head_size), (hidden, len(shard.mlp))]
@@ -95,11 +96,17 @@ class Cases:
             pattern = self._random(509, inputs).to(self.dtype) * inputs**-0.5
             product = pattern[torch.arange(outputs) % len(pattern)], self._random(outputs).to(self.dtype)
             if number:
-                yield ops.extras.projection(*product), inputs, 0
+                yield ops.extras.projection(*product), functools.partial(self._inputs, inputs, None), 0
             else:
-                yield ops.Linear(*product), inputs, outputs
+                yield ops.Linear(*product), functools.partial(self._inputs, inputs, None), outputs
         for weight in self.quantized:
-            yield ops.Linear(weight, None), weight.columns if weight.order is None else int(weight.order.max()) + 1, 0
+            inputs = weight.columns if weight.order is None else int(weight.order.max()) + 1
+            yield ops.Linear(weight, None), functools.partial(self._inputs, inputs, weight.coarse), 0
+
+    def _inputs(self, width: int, coarse: Coarse | None, rows: int, signs: bool = False) -> Tensor:
+        """A coarse product gets small whole numbers to round. Of others, the twins may round one apart."""
+        x = self._random(rows, width).sign() if signs else self._random(rows, width)
+        return (2 * x).round() / coarse.gains if coarse else x
 
     def norm(self, ops: Ops) -> Iterator[Tensor]:
         size, centered = self.model.hidden_size, self.model.family.layer_norm

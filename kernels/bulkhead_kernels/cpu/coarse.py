@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numba import prange
 
+from bulkhead_kernels.cpu.bypass import Bypass
 from bulkhead_kernels.cpu.host import FEW, PANEL, Array, floats, kernel, routine, signed, thread_count
 from bulkhead_kernels.cpu.panels import multiply_share, pack
 from bulkhead_kernels.cpu.pointer import Pointer, at
@@ -45,11 +46,18 @@ class CoarsePanels:
         in_turns = codes.view(len(codes), -1, 2, 2, 2, 4, 2).permute(0, 1, 5, 2, 4, 6, 3).reshape(len(codes), -1)
         self.runs, self.places = pack(in_turns.view(torch.int32), OCTET_BLOCK // 4)
         self.scales = floats(weight.scales[:, 0], -(-len(codes) // PANEL) * PANEL)
-        self.gains, self.means = (floats(vector, codes.shape[1]) for vector in coarse)
-        self.nbytes = sum(array.nbytes for array in (self.runs, self.scales, self.gains, self.means))
+        self.gains = floats(coarse.gains, codes.shape[1])
+        self.apart = None if coarse.apart is None else Bypass(coarse.apart, len(self.scales))
+        self.nbytes = self.runs.nbytes + self.scales.nbytes + self.gains.nbytes
 
     def multiply(self, out: Array, x: Array, bias: Array) -> None:
-        launch(_product, out, x, self.runs, self.places, self.scales, bias, self.gains, self.means)
+        weights = (self.runs, self.places, self.scales, bias, self.gains)
+        if self.apart:
+            rest, lengths = self.apart.take_out(x)
+            launch(_product, out, rest, *weights)
+            self.apart.add_back(out, lengths)
+        else:
+            launch(_product, out, x, *weights)
 
 
 @routine
@@ -63,23 +71,22 @@ def _two_bytes(low: Vector, high: Vector) -> Vector:
 
 
 @routine
-def _round_row(row: int, rounded: Array, measures: Array, x: Array, gains: Array, means: Array) -> None:
+def _round_row(row: int, rounded: Array, measures: Array, x: Array, gains: Array) -> None:
     """The step that each octet needs waits in the row of `measures` until the unit is known."""
     count, blocks = x.shape[1], len(gains) // OCTET_BLOCK
     source, target = at(x, row * count), at(rounded, row * rounded.shape[1])
     needs, gain = at(measures, row * measures.shape[1] + LANES), at(gains, 0)
-    total, peak, shift = splat(0.0), splat(0.0), splat(0.0)
+    total, peak = splat(0.0), splat(0.0)
     for block in range(blocks):
-        sizes, sums, shifts = splat(0.0), splat(0.0), splat(0.0)
+        sizes, sums = splat(0.0), splat(0.0)
         for offset in range(0, OCTET_BLOCK, LANES):
             i = block * OCTET_BLOCK + offset
-            value = load(source, i, count, 0.0)
-            scaled = value * _whole(gain, i)
-            sizes, sums, shifts = sizes + magnitude(scaled), sums + scaled, fma(value, _whole(at(means, 0), i), shifts)
+            scaled = load(source, i, count, 0.0) * _whole(gain, i)
+            sizes, sums = sizes + magnitude(scaled), sums + scaled
         size, excess = add_halves(sizes), magnitude(add_halves(sums))
         need = (size + excess) * if_at_least(excess, size, 0.5 / ONE_SIGN_LIMIT, 0.5 / MIXED_LIMIT)
         store(at(needs, block * LANES), 0, LANES, need)
-        total, peak, shift = total + sizes, maximum(need, peak), shift + shifts
+        total, peak = total + sizes, maximum(need, peak)
     unit = lane_sum(total) / np.float32(ROW_TOTAL) + lane_max(peak) / np.float32(LARGEST_STEP) + np.float32(1e-30)
     inverse, total = np.float32(1) / unit, splat(0.0)
     for block in range(blocks):
@@ -93,23 +100,21 @@ def _round_row(row: int, rounded: Array, measures: Array, x: Array, gains: Array
             store_rounded(target, (3 * block + half) * LANES, _two_bytes(low, high))
             sums += low + high
         total = fma(sums, step, total)
-    measures[row, 0], measures[row, 1], measures[row, 2] = unit, lane_sum(total) * np.float32(-128), lane_sum(shift)
+    measures[row, 0], measures[row, 1] = unit, lane_sum(total) * np.float32(-128)
 
 
 @kernel
-def _product(
-    out: Array, x: Array, runs: Array, places: Array, scales: Array, bias: Array, gains: Array, means: Array
-) -> None:
+def _product(out: Array, x: Array, runs: Array, places: Array, scales: Array, bias: Array, gains: Array) -> None:
     threads = thread_count()
     rows, blocks = len(x), len(gains) // OCTET_BLOCK
     rounded = np.empty((rows, 3 * LANES * blocks + 32), np.uint16)  # so that rows do not collide in the cache
     measures = np.empty((rows, LANES * (1 + blocks)), np.float32)
     if x.size < FEW:
         for row in range(rows):
-            _round_row(row, rounded, measures, x, gains, means)
+            _round_row(row, rounded, measures, x, gains)
     else:
         for shared_row in prange(rows):
-            _round_row(signed(shared_row), rounded, measures, x, gains, means)
+            _round_row(signed(shared_row), rounded, measures, x, gains)
     for thread in prange(threads):
         multiply_share(
             out,

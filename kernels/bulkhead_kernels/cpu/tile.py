@@ -100,9 +100,6 @@ def _emit_tile(builder: Any, rows: int, dtypes: tuple[Any, Any], args: Any) -> N
             total = builder.load(place)
             total = total if total.type == FLOATS else builder.sitofp(total, FLOATS)
             before = emit_load(builder, element(start, row, column), FLOATS)
-            if turn.shifted:
-                shift = builder.load(element(units, row, _index(2)))
-                before = builder.fadd(before, emit_splat(builder, shift, NATIVE_LANES))
             target = builder.bitcast(element(out, row, column), FLOATS.as_pointer())
             builder.store(emit_fma(builder, total, builder.fmul(factor, unit), before), target, align=4)
 

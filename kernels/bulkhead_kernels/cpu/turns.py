@@ -28,7 +28,6 @@ class Turn(NamedTuple):
     first: Callable[[Any, Any], Any]  # a row's sums at the start, given where its unit is
     emit: Callable[[Any, list[list[Any]], list[Any], Any, Any, Any], None]
     whole_runs: bool = False  # the last one too
-    shifted: bool = False  # whether the third number from a row's unit is added to its outputs
 
 
 def _input(builder: Any, row: Any, kind: Any, number: Any, offset: int = 0) -> Any:
@@ -83,7 +82,5 @@ def _after_unit(builder: Any, unit: Any) -> Any:
 TURNS = {
     types.float32: Turn(3 * REGISTERS // 8, 1, PANEL, RUN, RUN, lambda *_: ir.Constant(FLOATS, None), _floats),
     types.int16: Turn(3 * REGISTERS // 8, 2, 2 * PANEL, RUN // 2, RUN, lambda *_: ir.Constant(WORDS, None), _pairs),
-    types.uint16: Turn(
-        REGISTERS // 4 - 1, 16, 4 * PANEL, OCTET_BLOCK // 16, 3 * LANES, _after_unit, _octets, True, True
-    ),
+    types.uint16: Turn(REGISTERS // 4 - 1, 16, 4 * PANEL, OCTET_BLOCK // 16, 3 * LANES, _after_unit, _octets, True),
 }

@@ -4,14 +4,22 @@ import torch
 from torch import Tensor
 
 from bulkhead_kernels.ops import activation_dtype
-from bulkhead_kernels.quantized import LARGEST_STEP, MIXED_LIMIT, OCTET_BLOCK, ONE_SIGN_LIMIT, ROW_TOTAL, Quantized
+from bulkhead_kernels.quantized import (
+    LARGEST_STEP,
+    MIXED_LIMIT,
+    OCTET_BLOCK,
+    ONE_SIGN_LIMIT,
+    ROW_TOTAL,
+    Coarse,
+    Quantized,
+)
 
 
 class Linear:
     def __init__(self, weight: Tensor | Quantized, bias: Tensor | None) -> None:
         if isinstance(weight, Quantized):
             dtype = activation_dtype(weight.dtype, weight.codes.device)
-            held = [weight.codes, weight.scales, weight.zeros, weight.order, *(weight.coarse or ())]
+            held = [weight.codes, weight.scales, weight.zeros, weight.order]
         else:
             dtype = activation_dtype(weight.dtype, weight.device)
             weight = weight.to(dtype, copy=True, memory_format=torch.contiguous_format)
@@ -25,16 +33,21 @@ class Linear:
         if isinstance(weight, Quantized):
             x = x if weight.order is None else x[:, weight.order]
             if weight.coarse:
-                varying = torch.nn.functional.linear(
-                    _in_bytes(x * weight.coarse.gains), weight.dequantized(), self.bias
-                )
-                return varying + x @ weight.coarse.means[:, None]
+                return _coarse_product(x, weight.dequantized(), self.bias, weight.coarse)
             weight = weight.dequantized().to(x.dtype)
         return torch.nn.functional.linear(x, weight, self.bias)
 
     def rows(self, ids: Tensor) -> Tensor:
         assert isinstance(self.weight, Tensor)
         return self.weight[ids]
+
+
+def _coarse_product(x: Tensor, weight: Tensor, bias: Tensor | None, coarse: Coarse) -> Tensor:
+    if not coarse.apart:
+        return torch.nn.functional.linear(_in_bytes(x * coarse.gains), weight, bias)
+    lengths = x @ coarse.apart.direction[:, None]
+    rest = _coarse_product(x - lengths * coarse.apart.direction, weight, bias, Coarse(coarse.gains))
+    return rest + lengths * coarse.apart.response
 
 
 def _in_bytes(x: Tensor) -> Tensor:
