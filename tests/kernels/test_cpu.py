@@ -296,6 +296,7 @@ def test_threads_give_way_to_busy_neighbours_and_come_back_with_the_same_results
         [(-9, 0, {"1": 0}), (-8, 0, {"1": 0.2}), (-7, 0, {"1": most + 0.2}), (-6, 0.3, {}), (-5, most + 0.3, {})]
     )
     assert cores._read().queued
+    numba.set_num_threads(most)  # an earlier engine in this process may have given some up
     monkeypatch.setattr(cores, "_read", lambda: cores._Reading(*next(readings)))
     govern, expected = cores.Governor(), projection(x)
     for threads in (most, 1, 1, most):
